@@ -1,0 +1,42 @@
+// The ops that treat each row alone: embedding, norm and the RoPE table.
+#include "norm.h"
+#include "worker.h"
+
+namespace zoo {
+
+void run(const EmbedArgs& args, const Worker& worker) {
+  const auto [begin, end] = worker.share(args.rows);
+  for (i64 row = begin; row < end; row++) {
+    for (i64 i = 0; i < args.width; i += LANES) {
+      const i64 at = row * args.width + i, left = args.width - i;
+      Vec x = load_as(args.dtype, args.table, args.ids[row] * args.width + i, left);
+      if (args.residual) x += load(args.residual + at, left);
+      store(args.out + at, x, left);
+    }
+  }
+}
+
+void run(const NormArgs& args, const Worker& worker) {
+  const Range rows = worker.share(args.input.rows);
+  const i64 width = args.input.width;
+  with_type(args.out_dtype, [&](auto type) {
+    for (i64 row = rows.begin; row < rows.end; row++) {
+      read_row(args.input, row, (decltype(type)*)args.out + row * width, width);
+    }
+  });
+}
+
+void run(const RopeTableArgs& args, const Worker& worker) {
+  const auto [begin, end] = worker.share(args.rows);
+  for (i64 row = begin; row < end; row++) {
+    float* out = args.out + row * 2 * args.pairs;
+    for (i64 i = 0; i < args.pairs; i++) {
+      // Rounded to float, as transformers rounds it: at far positions that shows in the result.
+      const float angle = float(args.positions[row]) * args.frequencies[i];
+      out[i] = std::cos(angle) * float(args.scale);
+      out[args.pairs + i] = std::sin(angle) * float(args.scale);
+    }
+  }
+}
+
+}  // namespace zoo

@@ -1,0 +1,101 @@
+"""One growing buffer of keys and values. The caller's DynamicCache holds views of it."""
+
+import math
+import operator
+import weakref
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache
+
+from zoo import compat
+from zoo.errors import InputError
+from zoo.observe.memory import fits, require_memory
+from zoo.ops import CacheLayout, CacheView
+
+MIN_HEADROOM = 128
+
+_behind: "weakref.WeakKeyDictionary[DynamicCache, KVCache]" = weakref.WeakKeyDictionary()
+
+
+def cache_bytes(layout: CacheLayout, batch: int, length: int) -> int:
+    return math.prod(layout.shape(batch, length)) * layout.dtype.itemsize
+
+
+def require_cache_memory(layout: CacheLayout, batch: int, length: int) -> None:
+    what = f"The KV cache for {batch:,} sequences of {length:,} tokens"
+    require_memory(cache_bytes(layout, batch, length), layout.device, what, "Use a smaller batch or fewer tokens.")
+
+
+class KVCache:
+    def __init__(self, layout: CacheLayout, batch: int, length: int, kept: bool = True) -> None:
+        """An empty cache with room for `length` tokens. Unless it is `kept`, all layers take turns in one slot."""
+        self.layout, self.batch, self.length = layout, batch, 0
+        self._published: tuple[Tensor, ...] = ()
+        if kept:
+            self.storage = self._allocate(layout, length, spare=True)
+        else:
+            one_layer = self._allocate(replace(layout, layers=1), length, spare=False)
+            self.storage = one_layer.expand(layout.shape(batch, length))
+
+    @classmethod
+    def behind(cls, cache: DynamicCache, layout: CacheLayout, batch: int, new_tokens: int) -> "KVCache":
+        """The buffer that holds `cache`'s contents, with room for `new_tokens` more."""
+        tensors, known = compat.cached_tensors(cache), _behind.get(cache)
+        # Once transformers has cropped, reordered or extended the cache, it holds other tensors. Those are
+        # copied, never written over, as someone may still be looking at them.
+        if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors):
+            known.reserve(new_tokens)
+            return known
+        length = tensors[0].shape[-2] if tensors else 0
+        shape = (batch, layout.kv_heads, length, layout.head_dim)
+        if tensors and (len(tensors) != 2 * layout.layers or any(tensor.shape != shape for tensor in tensors)):
+            raise InputError(
+                f"The cache holds {len(tensors) // 2} layers of shape {tuple(tensors[0].shape)}, but this call needs "
+                f"{layout.layers} of {shape}. Pass a cache that this model made for this batch, or an empty one."
+            )
+        fresh = cls(layout, batch, length + new_tokens)
+        fresh.length = length
+        if tensors:
+            torch._foreach_copy_(fresh._views(), tensors)
+        return fresh
+
+    @property
+    def is_full(self) -> bool:
+        return self.length == self.storage.shape[-2]
+
+    def reserve(self, new_tokens: int) -> None:
+        if self.length + new_tokens > self.storage.shape[-2]:
+            larger = self._allocate(self.layout, self.length + new_tokens, spare=True)
+            larger[..., : self.length, :] = self.storage[..., : self.length, :]
+            self.storage, self._published = larger, ()
+
+    def attach(self, view: CacheView, mask: Tensor | None) -> None:
+        """Points `view` at the end of this cache. Keys past the end of the boolean `mask` count as real."""
+        positions = None
+        if mask is not None:
+            real = F.pad(mask, (0, self.storage.shape[-2] - mask.shape[1]), value=True)
+            positions = (real.cumsum(1, dtype=torch.int32) * real - 1).contiguous()
+        view.point_at(self.storage, self.length, positions)
+
+    def publish(self, cache: DynamicCache) -> None:
+        self._published = self._views()
+        compat.set_cached_tensors(cache, self._published)
+        _behind[cache] = self
+
+    def _views(self) -> tuple[Tensor, ...]:
+        return self.storage.flatten(0, 1)[..., : self.length, :].unbind()
+
+    def _is_showing(self, tensors: list[Tensor]) -> bool:
+        same = len(tensors) == len(self._published) > 0 and all(map(operator.is_, tensors, self._published))
+        return same and tensors[0].shape[-2] == self.length
+
+    def _allocate(self, layout: CacheLayout, length: int, spare: bool) -> Tensor:
+        capacity = length + max(MIN_HEADROOM, length // 2)
+        if not (spare and fits(cache_bytes(layout, self.batch, capacity), layout.device)):
+            capacity = length
+            require_cache_memory(layout, self.batch, length)
+        with torch.inference_mode(False):  # a later call may write to it from outside inference mode
+            return torch.empty(layout.shape(self.batch, capacity), dtype=layout.dtype, device=layout.device)

@@ -1,0 +1,59 @@
+"""Loads a model by hub name or from a folder, and refuses one whose weights are not all there."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+
+from zoo.errors import LoadError
+
+
+def load_model(
+    source: str | os.PathLike[str], dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
+) -> PreTrainedModel:
+    name = os.path.expanduser(source)
+    is_path = not isinstance(source, str) or os.path.isabs(name) or name.startswith(".")
+    if is_path or os.path.exists(name):
+        _check_folder(Path(name))
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(name, **options)
+        loader = _model_class(config, trust_remote_code)
+        model, info = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise LoadError(f"Could not load {name}: {error}") from error
+    if missing := sorted(info["missing_keys"]):
+        raise LoadError(
+            f"The files of {name} lack {len(missing)} weights, such as {missing[0]}, which would be left random. "
+            "Copy or download the model again, or load it with transformers and pass the model."
+        )
+    return model
+
+
+def _check_folder(folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise LoadError(f"There is no {folder / 'config.json'}. Pass a hub name, or a folder from save_pretrained.")
+    for path in sorted(folder.glob("model*.safetensors")):
+        try:
+            with safe_open(path, "pt"):
+                pass
+        except (SafetensorError, OSError) as error:
+            raise LoadError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
+
+
+def _model_class(config: Any, trust_remote_code: bool) -> Any:
+    """The class that saved the weights, so that a task head is neither dropped nor made up."""
+    remote = getattr(config, "auto_map", None) if trust_remote_code else None
+    if remote:
+        return AutoModelForCausalLM if "AutoModelForCausalLM" in remote else AutoModel
+    for architecture in config.architectures or ():
+        found = getattr(transformers, architecture, None)
+        if isinstance(found, type) and issubclass(found, PreTrainedModel):
+            return found
+    return AutoModelForCausalLM if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel

@@ -1,0 +1,116 @@
+"""Everything that leans on private or changing parts of transformers and torch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers.cache_utils import DynamicLayer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.utils import TransformersKwargs
+
+# transformers 5.27 renamed the argument and the output field, and still takes the old name.
+CACHE_NAMES = ("cache", "past_key_values")
+CACHE = next(n for n in CACHE_NAMES if n in inspect.signature(transformers.LlamaModel.forward).parameters)
+
+# The method of GenerationMixin that runs greedy search and sampling, once `generate` has prepared everything.
+SAMPLE_METHOD = "_sample"
+STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", SAMPLE_METHOD)
+
+# A decoder whose signature lacks these swallows them, or hands them to its loss.
+IDLE_KEYWORDS = frozenset(
+    {"cache_position", "ignore_index", "labels", "logits_to_keep", "num_items_in_batch", "output_router_logits"}
+    | {"position_ids", "shift_labels", "token_type_ids"}
+)
+KNOWN_KEYWORDS = (
+    IDLE_KEYWORDS
+    | {*TransformersKwargs.__optional_keys__, *CACHE_NAMES, "return_dict", "tie_last_hidden_states", "use_cache"}
+    | {"debug_io", "debug_io_dir", "prune_layers"}
+)
+
+STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    # transformers installs its own to collect hidden states, and never removes them.
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def module_state(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that decide which code a call of `module` runs."""
+    return [vars(module), module._modules, module._forward_hooks, module._forward_pre_hooks]
+
+
+def ambient_mode(device: torch.device) -> str | None:
+    """Names a torch setting, active in this thread, that needs the original operations."""
+    if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
+        return "a torch.jit or torch.func transform is active"
+    if torch.is_autocast_enabled(device.type):
+        return "autocast is on"
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "a global module hook is set"
+    return None
+
+
+def is_plain_cache(cache: Any) -> bool:
+    return (
+        type(cache) is DynamicCache
+        and not cache.offloading
+        and all(type(layer) is DynamicLayer for layer in cache.layers)
+    )
+
+
+def cached_tensors(cache: DynamicCache) -> list[Tensor]:
+    """Keys and values by turns, for the layers that hold any."""
+    held = (layer for layer in cache.layers if layer.keys is not None and layer.keys.numel())
+    return [tensor for layer in held for tensor in (layer.keys, layer.values)]
+
+
+def set_cached_tensors(cache: DynamicCache, tensors: tuple[Tensor, ...]) -> None:
+    while 2 * len(cache.layers) < len(tensors):
+        cache.layers.append(DynamicLayer())
+    for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2], strict=False):
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+
+
+def is_rope_buffer(name: str) -> bool:
+    return name.endswith("inv_freq")
+
+
+def rope_frequencies(rotary: Any) -> tuple[int | None, Callable[[int], Tensor]]:
+    """The length past which a rotary module's frequencies change, and its frequencies at a length."""
+    kind, config = rotary.rope_type, rotary.config
+    if kind == "longrope":
+        limit = config.rope_parameters["original_max_position_embeddings"]
+    elif "dynamic" in kind:
+        limit = rotary.original_max_seq_len
+    else:
+        return None, lambda length: rotary.inv_freq
+
+    def at(length: int) -> Tensor:
+        if length <= limit:
+            return rotary.original_inv_freq
+        # A tensor, as in the module's own call: the arithmetic then rounds alike.
+        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=torch.tensor(length))[0]
+
+    return limit, at
+
+
+def prefill(model: GenerationMixin, input_ids: Tensor, config: GenerationConfig, arguments: dict[str, Any]) -> Tensor:
+    """Runs the prompt as `generate` does, and returns each row's last logits."""
+    return model._prefill(input_ids, config, arguments, is_first_iteration=not config.is_assistant).logits[:, -1]
+
+
+def pad_token(config: GenerationConfig) -> int | None:
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)

@@ -1,0 +1,20 @@
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from zoo import ops
+from zoo.containers.parts import MLP, Attention, Context
+
+
+@dataclass(frozen=True)
+class Container(ABC):
+    """The fused form of one block. It runs in the block's place, on the block's own parameters."""
+
+    attn_norm: ops.Norm
+    attention: Attention
+    mlp_norm: ops.Norm
+    mlp: MLP
+
+    @abstractmethod
+    def forward(self, x: Tensor, context: Context) -> Tensor: ...

@@ -1,0 +1,7 @@
+"""The pieces that all containers share."""
+
+from zoo.containers.parts.attention import Attention, Context
+from zoo.containers.parts.embedding import Embedding, Rotary
+from zoo.containers.parts.mlp import MLP
+
+__all__ = ["MLP", "Attention", "Context", "Embedding", "Rotary"]

@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from zoo import ops
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all layers of one call share."""
+
+    cache: ops.CacheView
+    rope: Tensor | None
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    head_dim: int
+    qkv: ops.QKV
+    scoring: ops.Scoring
+    out: ops.Linear
+
+    def __call__(self, x: Tensor, context: Context, *, residual: Tensor, norm: ops.Norm | None = None) -> Tensor:
+        query = ops.qkv(x, self.qkv, context.cache, self.layer, norm=norm, rope=context.rope)
+        attended = ops.attention(query, self.scoring, context.cache, self.layer)
+        return ops.linear(attended, self.out, residual=residual)

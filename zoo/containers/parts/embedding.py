@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zoo import ops
+
+
+@dataclass(frozen=True)
+class Embedding:
+    tokens: Tensor
+    project: ops.Linear | None
+    positions: Tensor | None
+    position_offset: int  # the row of `positions` that holds position 0
+    norm: ops.Norm | None
+
+    def __call__(self, inputs: Tensor, position_rows: Tensor) -> Tensor:
+        """`inputs` are token ids, or their embeddings in float32."""
+        x = inputs if inputs.is_floating_point() else ops.embed(inputs, self.tokens)
+        if self.project is not None:
+            x = ops.linear(x, self.project)
+        if self.positions is not None:
+            x = ops.embed(position_rows, self.positions, residual=x)
+        return x if self.norm is None else ops.norm(x, self.norm)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    scale: float
+    steady_length: int | None  # past this length the frequencies depend on the length
+    source: Callable[[int], Tensor]
+    device: torch.device
+
+    def frequencies(self, length: int) -> Tensor:
+        return self.source(length).to(self.device, torch.float32).contiguous()
+
+    def varies_at(self, length: int) -> bool:
+        return self.steady_length is not None and length > self.steady_length

@@ -1,0 +1,54 @@
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from zoo import ops
+from zoo.containers.base import Container
+from zoo.containers.parts import Context, Embedding, Rotary
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A whole decoder: embedding, blocks and final norm."""
+
+    embedding: Embedding
+    rotary: Rotary | None
+    blocks: tuple[Container, ...]
+    final_norm: ops.Norm | None
+    project_out: ops.Linear | None
+
+    @cached_property
+    def layout(self) -> ops.CacheLayout:
+        attention, table = self.blocks[0].attention, self.embedding.tokens
+        return ops.CacheLayout(len(self.blocks), attention.qkv.key.count, attention.head_dim, table.dtype, table.device)
+
+    def frequencies(self, length: int) -> Tensor | None:
+        return None if self.rotary is None else self.rotary.frequencies(length)
+
+    def context(self, cache: ops.CacheView, positions: Tensor, frequencies: Tensor | None) -> Context:
+        if self.rotary is None or frequencies is None:
+            return Context(cache, None)
+        return Context(cache, ops.rope_table(positions, frequencies, self.rotary.scale))
+
+    def forward(self, inputs: Tensor, positions: Tensor, context: Context, trace: list[Tensor] | None = None) -> Tensor:
+        """The last block's output. `trace` collects each block's input."""
+        x = self.embedding(inputs, positions)
+        for block in self.blocks:
+            if trace is not None:
+                trace.append(x)
+            x = block.forward(x, context)
+        return x
+
+    def hidden_state(self, x: Tensor) -> Tensor:
+        """What the backbone returns for the last block's output, in the model's dtype."""
+        dtype = self.layout.dtype
+        if self.project_out is not None:
+            return ops.linear(x, self.project_out, norm=self.final_norm, dtype=dtype)
+        return ops.norm(x, self.final_norm, dtype)
+
+    def logits(self, x: Tensor, head: ops.Linear) -> Tensor:
+        if self.project_out is not None:
+            return ops.linear(self.hidden_state(x), head, dtype=torch.float32)
+        return ops.linear(x, head, norm=self.final_norm, dtype=torch.float32)

@@ -1,0 +1,46 @@
+"""zoo's errors. Each is also the built-in type that a caller would catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ZooError(Exception):
+    """The base of every error that zoo raises."""
+
+
+class InputError(ZooError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class OutOfRangeError(InputError, IndexError):
+    """A token id or a position lies outside its table."""
+
+
+class ArgumentError(ZooError, TypeError):
+    """An argument is unknown or of the wrong type."""
+
+
+class UnsupportedError(ZooError, NotImplementedError, ValueError):
+    """zoo has no fused form of this model or option."""
+
+
+class OutOfMemoryError(ZooError, MemoryError):
+    """An allocation cannot fit."""
+
+
+class LoadError(ZooError, OSError):
+    """A model's files are missing or damaged."""
+
+
+class NumericalError(ZooError, RuntimeError):
+    """The model produced scores from which no token can be picked."""
+
+
+class ZooWarning(UserWarning):
+    """Results are right, but come by a slower path than was asked for."""
+
+
+def unknown_keyword(function: str, name: str, known: Iterable[str]) -> ArgumentError:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else "Remove it."
+    return ArgumentError(f"{function}() got an unknown keyword {name!r}. {advice}")

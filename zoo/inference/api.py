@@ -1,0 +1,111 @@
+"""The entry point."""
+
+import inspect
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin
+
+from zoo import compat, ops
+from zoo.checkpoint import load_model
+from zoo.errors import ArgumentError, InputError, UnsupportedError, unknown_keyword
+from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
+from zoo.inference.generate import checked_generate, fused_sample
+from zoo.inject.install import inject
+from zoo.inject.match import Match
+from zoo.inject.swap import Override, defining_class
+
+DTYPE_NAMES = {
+    **{str(dtype).removeprefix("torch."): dtype for dtype in ops.DTYPES},
+    **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16},
+}
+
+
+def init_inference(
+    model: nn.Module | str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    tp_size: int = 1,
+    tp_plan: dict[str, str] | None = None,
+    quantize: str | None = None,
+    offload: str | None = None,
+    graph: bool = True,
+    verify: bool = True,
+    strict: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **unknown: Any,
+) -> Any:
+    """Makes `model` run on fused kernels, in place, and returns it. It is put in eval mode and frozen.
+
+    Args:
+        model: A transformers model, a module that holds one, a hub name or a folder.
+        dtype: float32, bfloat16 or float16. By default the model's own.
+        device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
+        tp_size, tp_plan, quantize, offload: Reserved. Any value but the default is refused.
+        graph: Record a decode step once, and replay it.
+        verify: Probe the fused blocks against the original ones, and keep the original if they differ.
+        strict: Raise instead of leaving something unfused.
+        revision, trust_remote_code: As in `from_pretrained`, for a hub name or folder.
+    """
+    for name in unknown:
+        raise unknown_keyword("init_inference", name, inspect.signature(init_inference).parameters)
+    reserved = {"tp_size": tp_size != 1, "tp_plan": tp_plan, "quantize": quantize, "offload": offload}
+    if used := [name for name, value in reserved.items() if value]:
+        raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it at its default.")
+    dtype, device = parse_dtype(dtype), _choose_device(device, model)
+    if isinstance(model, (str, os.PathLike)):
+        model, dtype = load_model(model, dtype, revision, trust_remote_code), None
+    elif not isinstance(model, nn.Module):
+        advice = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
+        raise ArgumentError(
+            f"init_inference() takes a model, hub name or folder, not a {type(model).__name__}.{advice}"
+        )
+    elif revision is not None:
+        raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise InputError(f"{empty[0]} is on the meta device. Load the weights first, or pass the model's name.")
+    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict)
+    return model
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype in (None, "auto"):
+        return None
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPE_NAMES:
+        raise InputError(f"dtype cannot be {dtype!r}. Use float32, bfloat16 or float16.")
+    return DTYPE_NAMES[name]
+
+
+def _choose_device(device: torch.device | str | int | None, model: object) -> torch.device:
+    if device is None:
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        accelerators = {p.device for p in parameters if p.device.type not in ("cpu", "meta")}
+        if len(accelerators) > 1:
+            raise InputError("The model is spread over several devices. Pass device= to move it to one.")
+        use_gpu = torch.cuda.is_available() and os.environ.get("ZOO_BACKEND") != "cpu"
+        default = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if use_gpu else torch.device("cpu")
+        device = accelerators.pop() if accelerators else default
+    try:
+        found = torch.empty(0, device=device).device  # also fills in the current GPU's index
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"The device {device!r} cannot be used here: {error}") from error
+    if found.type == "meta":
+        raise InputError("The meta device holds no weights. Pass another device.")
+    return found
+
+
+def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
+    root, on_root = match.root, list[Override]()
+    # Code that is not transformers' own may give any keyword a meaning.
+    if not match.nested and defining_class(root, "forward").__module__.startswith("transformers."):
+        on_root.append(("forward", checked_forward))
+    if isinstance(root, GenerationMixin):
+        on_root += [("generate", checked_generate), (compat.SAMPLE_METHOD, fused_sample)]
+    on_backbone: tuple[Override, ...] = (("forward", fused_forward), ("_apply", unbinding_apply))
+    if match.backbone is root:
+        return {root: (*on_backbone, *on_root)}
+    return {match.backbone: on_backbone, root: tuple(on_root)}

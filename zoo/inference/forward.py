@@ -1,0 +1,91 @@
+"""The methods that take the place of a model's `forward`."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo import compat, ops
+from zoo.cache import KVCache
+from zoo.errors import unknown_keyword
+from zoo.inference.request import Request, parameter_names, read_request
+from zoo.inference.step import borrow_step
+from zoo.inject.injection import Binding, Fallback, injection_of
+
+inside_generate = ContextVar("zoo_inside_generate", default=False)
+
+
+def checked_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers swallows a misspelt keyword, such as `attention_masks`, and computes something else."""
+    if not torch.compiler.is_compiling() and not inside_generate.get():  # `generate` has checked the user's keywords
+        names = parameter_names(original)
+        for name in kwargs.keys() - compat.KNOWN_KEYWORDS - set(names):
+            # A user's hook may be what the keyword is for.
+            if kwargs[name] is not None and not any(map(compat.has_user_hooks, model.modules())):
+                raise unknown_keyword("forward", name, (*names, *compat.KNOWN_KEYWORDS))
+    return original(model, *args, **kwargs)
+
+
+def fused_forward(original: Callable[..., Any], backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    # torch.compile and torch.export trace the original code, and their result never comes back here.
+    if torch.compiler.is_compiling() or (injection := injection_of(backbone)) is None:
+        return original(backbone, *args, **kwargs)
+    try:
+        binding = injection.for_call(backbone)
+        request = read_request(binding, original, args, kwargs)
+    except Fallback as reason:
+        injection.count(str(reason))
+    else:
+        return _serve(binding, request)
+    return original(backbone, *args, **kwargs)
+
+
+def unbinding_apply(original: Callable[..., Any], backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Lets go of the old weights as soon as `.to` has replaced them."""
+    result = original(backbone, *args, **kwargs)
+    if injection := injection_of(backbone):
+        injection.drop_stale_memory()
+    return result
+
+
+def _serve(binding: Binding, request: Request) -> Any:
+    layout = binding.stack.layout
+    if request.cache is None:
+        cache = KVCache(layout, request.batch, request.tokens, kept=False)
+    else:
+        cache = KVCache.behind(request.cache, layout, request.batch, request.tokens)
+
+    is_step = request.tokens == 1 and not request.inputs.is_floating_point() and not request.hidden_states
+    states = [_run_step(binding, request, cache)] if is_step else _run_eagerly(binding, request, cache)
+    states = [state.view(*request.shape, -1) for state in states]
+
+    if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
+        cache.length += request.tokens
+        cache.publish(request.cache)
+    output = binding.policy.output_class(
+        last_hidden_state=states[-1],
+        hidden_states=tuple(states) if request.hidden_states else None,
+        **{compat.CACHE: request.cache if request.returns_cache else None},
+    )
+    return output if request.return_dict else output.to_tuple()
+
+
+def _run_step(binding: Binding, request: Request, cache: KVCache) -> Tensor:
+    with borrow_step(binding, request.batch) as step:
+        step.tokens.copy_(request.inputs)
+        step.positions.copy_(request.positions)
+        step.set_length(request.length)
+        cache.attach(step.cache, request.mask)
+        return step.run().clone()
+
+
+def _run_eagerly(binding: Binding, request: Request, cache: KVCache) -> list[Tensor]:
+    stack, trace = binding.stack, list[Tensor]()
+    view = ops.CacheView(stack.layout, request.batch, request.tokens)
+    cache.attach(view, request.mask)
+    with ops.using(binding.backend):
+        context = stack.context(view, request.positions, stack.frequencies(request.length))
+        x = stack.forward(request.inputs, request.positions, context, trace if request.hidden_states else None)
+        return [*(state.to(stack.layout.dtype) for state in trace), stack.hidden_state(x)]

@@ -1,0 +1,154 @@
+"""The methods that take the place of `generate` and of its sampling loop.
+
+transformers still prepares every call. Beam search and assisted decoding keep its loops, over the fused `forward`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from zoo import compat, ops
+from zoo.cache import KVCache, require_cache_memory
+from zoo.errors import InputError, UnsupportedError
+from zoo.inference.decode import DecodeLoop, Transcript, samples_in_step
+from zoo.inference.forward import inside_generate
+from zoo.inference.request import check_positions, input_shape, read_mask
+from zoo.inference.rules import Rules, read_rules
+from zoo.inference.step import borrow_step
+from zoo.inject.injection import Binding, Fallback, Injection, injection_of, is_own_code
+from zoo.inject.install import backbone_of
+from zoo.inject.swap import defining_class
+from zoo.inject.verify import head_is_plain
+from zoo.inject.watch import find_obstacle, is_patched
+from zoo.policies.reader import Reader
+
+LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep", "use_cache", compat.CACHE}
+
+
+def checked_generate(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Refuses bad prompts before transformers trips over them."""
+    ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+    embeds, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+    if (ids is not None or embeds is not None) and "custom_generate" not in kwargs:
+        shape = input_shape(ids if embeds is None else None, embeds)
+        continues = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
+        if isinstance(mask, Tensor) and (mask.shape[:-1] != shape[:-1] or (mask.shape != shape and not continues)):
+            raise InputError(f"attention_mask has shape {tuple(mask.shape)}, but the prompt needs {tuple(shape)}.")
+    token = inside_generate.set(True)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        inside_generate.reset(token)
+
+
+def fused_sample(
+    original: Callable[..., Any],
+    model: Any,
+    /,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: GenerationConfig,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    config = generation_config
+    found = None if synced_gpus or not _loop_serves(config, arguments) else _bind(model)
+    if found is None:
+        return original(
+            model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **arguments
+        )
+
+    binding, head = found
+    layout, batch, user_cache = binding.stack.layout, len(input_ids), arguments[compat.CACHE]
+    rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
+    transcript = Transcript(input_ids, config, streamer)
+    _check_reach(binding, rules, input_ids, arguments)
+
+    logits = compat.prefill(model, input_ids, config, arguments)
+    cache = KVCache.behind(user_cache, layout, batch, 1)
+    mask = read_mask(arguments.get("attention_mask"), torch.Size([batch, cache.length]), 0, layout.device)
+    if (position_ids := arguments.get("position_ids")) is None:
+        position_ids = binding.policy.default_positions(torch.arange(cache.length, device=layout.device), mask)
+    try:
+        with borrow_step(binding, batch, head, samples_in_step(rules, transcript)) as step:
+            DecodeLoop(binding, step, rules, transcript, cache, mask).run(logits, position_ids[..., -1].long() + 1)
+    finally:
+        cache.publish(user_cache)
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return transcript.sequences()
+    return GenerateDecoderOnlyOutput(
+        sequences=transcript.sequences(),
+        scores=transcript.scores,
+        logits=transcript.logits,
+        **{compat.CACHE: user_cache},
+    )
+
+
+def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
+    """If not, transformers' loop runs, and each `forward` in it decides for itself whether it is fused."""
+    others = (value for name, value in arguments.items() if name not in LOOP_ARGUMENTS)
+    mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
+    return (
+        bool(arguments.get("use_cache"))
+        and compat.is_plain_cache(arguments.get(compat.CACHE))
+        and not (config.output_attentions or config.output_hidden_states)
+        and all(value is None or value is False for value in others)
+        and (mask is None or bool(((mask == 0) | (mask == 1)).all()))
+        and (position_ids is None or not position_ids.is_floating_point())
+    )
+
+
+def _bind(model: Any) -> tuple[Binding, ops.Linear] | None:
+    backbone = backbone_of(model)
+    if (injection := injection_of(backbone)) is None:
+        return None
+    try:
+        binding = injection.for_call(backbone)
+    except Fallback:
+        return None  # each `forward` counts it
+    try:
+        with injection.lock:
+            return binding, _read_head(model, backbone, injection, binding)
+    except (Fallback, UnsupportedError) as reason:
+        injection.count(str(reason))
+        return None
+
+
+def _read_head(model: Any, backbone: nn.Module, injection: Injection, binding: Binding) -> ops.Linear:
+    """The head's weights, if a step may skip all of the model that lies outside the backbone's `forward`."""
+    if reason := find_obstacle(model.named_modules(memo=set(backbone.children()))):
+        raise Fallback(reason)
+    for method in ("forward", *compat.STEP_METHODS):
+        if is_patched(model, method) or not is_own_code(defining_class(model, method), injection.policy, model.config):
+            raise Fallback(f"the model has its own {method}")
+    module = model.get_output_embeddings()
+    head, table = Reader(nn.ModuleDict({"the head": module})).linear("the head"), binding.stack.embedding.tokens
+    fits = head.features <= len(table) and head.weight.is_contiguous()
+    if not fits or (head.weight.dtype, head.weight.device) != (table.dtype, table.device):
+        raise Fallback("the head differs from the embedding in vocabulary, layout, dtype or device")
+    if type(model) not in binding.plain_heads:
+        binding.plain_heads[type(model)] = head_is_plain(model, backbone, module)
+    if not binding.plain_heads[type(model)]:
+        raise Fallback("the logits are more than a projection of the hidden state")
+    return head
+
+
+def _check_reach(binding: Binding, rules: Rules, input_ids: Tensor, arguments: dict[str, Any]) -> None:
+    """Fails now, not after minutes, a generation that cannot stop before it runs out of positions or memory."""
+    steps = rules.certain_length - input_ids.shape[1] - 1  # the last token is never fed back
+    if not 0 < steps < math.inf:
+        return
+    embeds, position_ids = arguments.get("inputs_embeds"), arguments.get("position_ids")
+    if position_ids is not None:
+        check_positions(binding.stack.embedding, 0, int(position_ids[..., -1].max()) + int(steps))
+    length = (input_ids if embeds is None else embeds).shape[1] + int(steps)
+    require_cache_memory(binding.stack.layout, len(input_ids), length)

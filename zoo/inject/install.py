@@ -1,0 +1,161 @@
+"""Injects a whole model, all or nothing, and reverts it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from zoo import compat, ops
+from zoo.errors import ArgumentError, UnsupportedError, ZooWarning
+from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
+from zoo.inject.match import Match, find_matches, join
+from zoo.inject.placement import place, unplace
+from zoo.inject.swap import Override, original_class, swap, unswap
+from zoo.inject.watch import is_patched
+
+Model = TypeVar("Model", bound=nn.Module)
+RECORD, BACKBONE_PATH = "_zoo_record", "_zoo_backbone_path"
+
+
+@dataclass
+class Record:
+    """Kept on the module that the user passed: what to report, and what `revert` restores."""
+
+    training: set[str]
+    trainable: set[str]
+    backend: str = "reference"
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Record":
+        return cls(
+            {path for path, module in model.named_modules() if module.training},
+            {name for name, parameter in model.named_parameters() if parameter.requires_grad},
+        )
+
+    def restore(self, model: nn.Module) -> None:
+        for path, module in model.named_modules():
+            module.training = path in self.training
+        for name, parameter in model.named_parameters():
+            if name in self.trainable:
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.requires_grad_(True)
+
+
+def inject(
+    model: nn.Module,
+    overrides: Callable[[Match], dict[nn.Module, tuple[Override, ...]]],
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    graph: bool,
+    verify: bool,
+    strict: bool,
+) -> None:
+    earlier, now = vars(model).get(RECORD), Record.of(model)
+    record = Record(*((earlier.training, earlier.trainable) if earlier else (now.training, now.trainable)))
+    record.backend = ops.select_backend(device).name
+    waiting: dict[str, str] = {}
+    injections: list[tuple[Match, Injection]] = []
+    with _undone_on_error(model, now, converts=_needs_conversion(model, dtype, device)):
+        _convert(model, dtype, device)
+        model.eval().requires_grad_(False)
+        matches = list(find_matches(model, record.skipped))
+        if not matches and not record.skipped:
+            record.skipped[""] = f"{type(model).__name__} holds no transformers model"
+        for match in matches:
+            injection, path = Injection(match.policy, graph, verify), join(match.root_path, match.backbone_path)
+            try:
+                _prepare(match, injection)
+            except UnsupportedError as error:
+                record.skipped[path] = str(error)
+                unplace(match.root)
+                continue
+            except Fallback as obstacle:
+                waiting[path] = f"{obstacle}. It will be fused once that has changed"
+            injections.append((match, injection))
+        for path, reason in (record.skipped | waiting).items():
+            message = f"zoo has left {path or type(model).__name__} unfused: {reason}."
+            if strict:
+                raise UnsupportedError(f"{message} Pass strict=False to run it on its original code.")
+            warnings.warn(message, ZooWarning, stacklevel=3)
+
+        _remove(model)
+        for match, injection in injections:
+            vars(match.backbone)[ATTRIBUTE], vars(match.root)[BACKBONE_PATH] = injection, match.backbone_path
+            for module, methods in overrides(match).items():
+                swap(module, methods)
+        vars(model)[RECORD] = record
+
+
+def revert(model: Model) -> Model:
+    """Makes `model` the plain model again, in place, and returns it. A cast or a move stays."""
+    require_module(model, "revert")
+    records = [(module, vars(module)[RECORD]) for module in model.modules() if RECORD in vars(module)]
+    _remove(model)
+    unplace(model)
+    for module, record in records:
+        record.restore(module)
+    return model
+
+
+def backbone_of(root: nn.Module) -> nn.Module:
+    return root.get_submodule(vars(root).get(BACKBONE_PATH, ""))
+
+
+def require_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"{function}() takes a torch module, not a {type(model).__name__}.")
+
+
+def _prepare(match: Match, injection: Injection) -> None:
+    if is_patched(match.backbone, "forward"):
+        raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
+    injection.bind(match.backbone, warn=False)
+    place(match.root, huge_pages=True)  # the head
+
+
+def _remove(model: nn.Module) -> None:
+    for module in model.modules():
+        if original_class(module) is not type(module):
+            unswap(module)
+        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD):
+            vars(module).pop(name, None)
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
+    """Each tensor, and whether a cast applies to it. RoPE's frequencies stay float32, as `from_pretrained` has them."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        yield tensor, tensor.is_floating_point() and not compat.is_rope_buffer(name)
+
+
+def _needs_conversion(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> bool:
+    return any(t.device != device or (casts and dtype not in (None, t.dtype)) for t, casts in _tensors(model))
+
+
+def _convert(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
+    if _needs_conversion(model, dtype, device):
+        cast = {id(tensor) for tensor, casts in _tensors(model) if casts}
+        model._apply(lambda tensor: tensor.to(device, dtype if id(tensor) in cast else None))
+
+
+@contextmanager
+def _undone_on_error(model: nn.Module, flags: Record, converts: bool) -> Iterator[None]:
+    # A cast loses digits, so the old tensors are held until it is known to stay.
+    parameters = [(parameter, parameter.data) for parameter in model.parameters()] if converts else []
+    buffers = [(module, dict(module._buffers)) for module in model.modules()] if converts else []
+    try:
+        yield
+    except BaseException:
+        for parameter, data in parameters:
+            parameter.data = data
+        for module, saved in buffers:
+            module._buffers.update(saved)
+        if not any(map(injection_of, model.modules())):
+            unplace(model)
+        flags.restore(model)
+        raise

@@ -1,0 +1,88 @@
+"""What zoo did to a model."""
+
+import html
+import io
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import nn
+
+from zoo.errors import InputError, UnsupportedError
+from zoo.graph import can_record
+from zoo.inject.injection import Fallback, Injection, injection_of
+from zoo.inject.install import RECORD, require_module
+from zoo.inject.match import join
+
+COLUMNS = ("status", "where", "what")
+
+
+@dataclass(repr=False)
+class Report:
+    backend: str = "reference"
+    fused: dict[str, str] = field(default_factory=dict)  # module path: container
+    skipped: dict[str, str] = field(default_factory=dict)  # module path: reason
+    fallbacks: dict[str, int] = field(default_factory=dict)  # reason: calls that took the slow path
+    graph: bool = False
+    tp_size: int = 1
+
+    def __repr__(self) -> str:
+        table = Table(*COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for row in self._rows():
+            table.add_row(*map(Text, row))
+        text = io.StringIO()
+        Console(file=text, width=110, force_jupyter=False, color_system=None).print(table)
+        return "\n".join([self._title(), *map(str.rstrip, text.getvalue().splitlines())])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
+
+        rows = line("th", COLUMNS) + "".join(line("td", row) for row in self._rows())
+        return f"<table><caption>{self._title()}</caption>{rows}</table>"
+
+    def _title(self) -> str:
+        return f"zoo: {self.backend} back end, replay {'on' if self.graph else 'off'}, tp_size {self.tp_size}"
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = []
+        runs = itertools.groupby(self.fused, lambda path: (path.rpartition(".")[0], self.fused[path]))
+        for (_, container), run in runs:
+            first, *rest = run
+            rows.append(("fused", first + (f"-{rest[-1].rpartition('.')[2]}" if rest else ""), container))
+        rows += [("skipped", path or "the whole model", reason) for path, reason in self.skipped.items()]
+        rows += [("slow path", f"{count} call{'s' * (count != 1)}", why) for why, count in self.fallbacks.items()]
+        return rows
+
+
+def report(model: nn.Module) -> Report:
+    """What is fused, what is not and why, and how many calls took the slow path since injection."""
+    require_module(model, "report")
+    result, injected = Report(), False
+    for path, module in model.named_modules():
+        if record := vars(module).get(RECORD):
+            result.backend, injected = record.backend, True
+            result.skipped.update((join(path, inner), reason) for inner, reason in record.skipped.items())
+        if injection := injection_of(module):
+            _describe(result, path, module, injection)
+            injected = True
+    if not injected:
+        raise InputError("This model is not injected. Call zoo.init_inference(model) first.")
+    return result
+
+
+def _describe(result: Report, path: str, backbone: nn.Module, injection: Injection) -> None:
+    with injection.lock:
+        result.fallbacks = dict(Counter(result.fallbacks) + injection.fallbacks)
+    try:
+        injection.bind(backbone, warn=False)
+    except (Fallback, UnsupportedError) as reason:
+        result.skipped[path] = str(reason)
+    if binding := injection.binding:
+        result.backend, result.graph = binding.backend.name, binding.graph and can_record(binding.backend)
+        for index, block in enumerate(binding.stack.blocks):
+            result.fused[join(path, binding.policy.blocks, str(index))] = type(block).__name__

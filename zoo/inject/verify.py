@@ -1,0 +1,172 @@
+"""The probe: runs each fused stage on the input that the original stage had, and compares the outputs."""
+
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from zoo import ops
+from zoo.cache import KVCache
+from zoo.containers import Stack
+from zoo.containers.parts import Context
+from zoo.errors import UnsupportedError
+from zoo.inject.swap import original_class
+from zoo.policies import DecoderPolicy
+
+BATCH, TOKENS, PADDING = 2, 10, 3
+POSITION_RANGE = 512  # RoPE positions are spread over this, so that slow frequencies count too
+FLOAT32_TOLERANCE = 2e-5
+
+
+@dataclass
+class Call:
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Tensor
+
+
+@contextmanager
+def own_hook(module: nn.Module, hook: Callable[..., Any]) -> Iterator[None]:
+    """A forward hook, taking (module, args, kwargs, output), that other threads' calls do not set off."""
+    thread = threading.get_ident()
+    with module.register_forward_hook(
+        lambda *call: hook(*call) if threading.get_ident() == thread else None, with_kwargs=True
+    ):
+        yield
+
+
+def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops.Backend) -> None:
+    """Raises UnsupportedError where the results differ by more than rounding explains."""
+    with torch.no_grad(), torch.autocast(stack.layout.device.type, enabled=False), ops.using(backend):
+        try:
+            stage = _first_difference(policy, backbone, stack)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise UnsupportedError(f"the probe could not run ({type(error).__name__}: {error})") from error
+    if stage:
+        raise UnsupportedError(f"the probe found that the fused {stage} gives other results than the original")
+
+
+def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> str | None:
+    ids, mask, positions, extra = _inputs(policy, backbone, stack)
+    calls, last_hidden = _run_original(backbone, policy.blocks, input_ids=ids, attention_mask=mask.long(), **extra)
+    if [call.module for call in calls] != list(backbone.get_submodule(policy.blocks)):
+        return "order of blocks"
+    real = mask.flatten()
+    if not last_hidden.flatten(0, 1)[real].isfinite().all():
+        raise ArithmeticError("the original model's output is not finite")
+
+    def rows(hidden: Tensor) -> Tensor:
+        return hidden.flatten(0, 1).float().contiguous()
+
+    def compared(hidden: Tensor) -> Tensor:
+        """Every real token as a prompt, and each last token again as a decode step."""
+        return torch.cat([rows(hidden)[real], hidden[:, -1].float()])
+
+    dtype, cache = stack.layout.dtype, KVCache(stack.layout, BATCH, ids.shape[1], kept=False)
+    prompt = _context(stack, cache, mask, positions, past=0)
+    step = _context(stack, cache, mask, positions, past=ids.shape[1] - 1)
+    embedded = stack.embedding(ids.flatten(), positions.flatten())
+    if not _distance(embedded[real], rows(calls[0].args[0])[real], 0, dtype) <= 1:
+        return "embedding"
+    for index, (block, call) in enumerate(zip(stack.blocks, calls, strict=True)):
+        x = call.args[0]
+        if index and not torch.equal(compared(x), compared(calls[index - 1].output)):
+            return f"path into {policy.blocks}.{index}"
+        ours = torch.cat([block.forward(rows(x), prompt)[real], block.forward(rows(x[:, -1:]), step)])
+        theirs, start = compared(call.output), compared(x)
+        if _distance(ours, theirs, start, dtype) <= 1:
+            continue
+        # Some real blocks amplify rounding. The original, run in a wider type, shows how much.
+        exact = compared(_run_wider(call, dtype))
+        if not _distance(ours, exact, start, dtype) <= 1 + 2 * _distance(theirs, exact, start, dtype):
+            return f"block {policy.blocks}.{index}"
+    final = stack.hidden_state(rows(calls[-1].output)).float()
+    return None if _distance(final[real], rows(last_hidden)[real], 0, dtype) <= 1 else "final norm"
+
+
+def _distance(found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch.dtype) -> float:
+    """The mean error of a token, in units of what rounding explains.
+
+    It is weighed against what the stage added to `start`, as a large residual would hide a wrong block.
+    """
+    eps = torch.finfo(dtype).eps
+    allowed = max(2 * eps, FLOAT32_TOLERANCE) * (expected - start).norm(dim=-1) + eps * expected.norm(dim=-1)
+    return float(((found - expected).norm(dim=-1) / allowed.clamp_min(1e-30)).mean())
+
+
+def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+    embedding, device = stack.embedding, stack.layout.device
+    tokens = (
+        TOKENS if embedding.positions is None else min(TOKENS, len(embedding.positions) - embedding.position_offset)
+    )
+    generator = torch.Generator().manual_seed(0)  # the user's random stream is left alone
+    ids = torch.randint(len(embedding.tokens), (BATCH, tokens), generator=generator, device="cpu").to(device)
+    mask = torch.ones_like(ids, dtype=torch.bool)
+    mask[1, : min(PADDING, tokens - 1)] = False
+    indices, extra = torch.arange(tokens, device=device), {}
+    if stack.rotary is not None and "position_ids" in inspect.signature(backbone.forward).parameters:
+        span = min(stack.rotary.steady_length or POSITION_RANGE, POSITION_RANGE)
+        positions = extra["position_ids"] = (indices * (span - 1) // tokens)[None]
+    else:
+        positions = policy.default_positions(indices, mask)
+    return ids, mask, positions.expand(BATCH, tokens) + embedding.position_offset, extra
+
+
+def _context(stack: Stack, cache: KVCache, mask: Tensor, positions: Tensor, past: int) -> Context:
+    view = ops.CacheView(stack.layout, BATCH, mask.shape[1] - past)
+    cache.length = past
+    cache.attach(view, mask)
+    return stack.context(view, positions[:, past:].flatten().contiguous(), stack.frequencies(int(positions.max()) + 1))
+
+
+def _run_original(backbone: nn.Module, blocks: str, **arguments: Any) -> tuple[list[Call], Tensor]:
+    calls: list[Call] = []
+
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        calls.append(Call(module, args, kwargs, _hidden(output)))
+
+    with ExitStack() as hooks:
+        for block in dict.fromkeys(backbone.get_submodule(blocks).children()):
+            hooks.enter_context(own_hook(block, record))
+        output = original_class(backbone).forward(backbone, use_cache=False, **arguments)
+    return calls, output[0]
+
+
+def _run_wider(call: Call, dtype: torch.dtype) -> Tensor:
+    wider = torch.float64 if dtype == torch.float32 else torch.float32
+    args, kwargs = tree_map_only(
+        Tensor, lambda x: x.to(wider) if x.is_floating_point() else x, (call.args, call.kwargs)
+    )
+    return _hidden(copy.deepcopy(call.module).to(wider)(*args, **kwargs))
+
+
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool:
+    """Whether the model's logits are `head(hidden state)` and nothing more: no scale, cap or mask."""
+    seen: list[Tensor] = []
+    marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).view(1, 1, -1)
+
+    def replace_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Tensor:
+        seen.append(args[0])
+        return marker.clone()
+
+    def keep_hidden(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        seen.append(output[0].clone())
+
+    ids = torch.ones(1, 1, dtype=torch.long, device=head.weight.device)
+    with own_hook(backbone, keep_hidden), own_hook(head, replace_logits):
+        logits = root(input_ids=ids, use_cache=False, return_dict=True).logits
+    return len(seen) == 2 and torch.equal(*seen) and torch.equal(logits.to(marker), marker)

@@ -1,0 +1,31 @@
+"""The fused ops. Native code knows these, and never an architecture."""
+
+from zoo.ops.abi import DTYPES
+from zoo.ops.backends import Backend, select_backend, using
+from zoo.ops.fused import attention, embed, linear, norm, qkv, rope_table, sample
+from zoo.ops.state import CacheLayout, CacheView, SampleSettings, SampleState
+from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
+
+__all__ = [
+    "DTYPES",
+    "QKV",
+    "Activation",
+    "Backend",
+    "CacheLayout",
+    "CacheView",
+    "Heads",
+    "Linear",
+    "Norm",
+    "SampleSettings",
+    "SampleState",
+    "Scoring",
+    "attention",
+    "embed",
+    "linear",
+    "norm",
+    "qkv",
+    "rope_table",
+    "sample",
+    "select_backend",
+    "using",
+]

@@ -1,0 +1,66 @@
+"""The back end that runs the C++ kernels."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zoo.errors import OutOfMemoryError
+from zoo.ops.cpu.library import has_feature, load
+from zoo.ops.native import NativeBackend
+
+MIN_LIBRARY_ROWS = 32
+
+
+class CpuBackend(NativeBackend):
+    name = "cpu"
+
+    def __init__(self, isa: str) -> None:
+        self.detail = isa
+        self.library = load(isa)
+        # torch's libraries have the matrix units (AMX) and the tuned Arm kernels that zoo lacks.
+        faster = {
+            torch.bfloat16: has_feature("amx_bf16") and isa == "avx512_bf16",
+            torch.float16: has_feature("amx_fp16") and isa == "avx512_bf16",
+            torch.float32: isa == "portable",
+        }
+        self.library_dtypes = {dtype for dtype, wins in faster.items() if wins}
+
+    def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
+        return rows >= MIN_LIBRARY_ROWS and dtype in self.library_dtypes
+
+    def launch(self, args: ctypes.Structure) -> None:
+        self.run(addresses([args]))
+
+    def run(self, ops: "ctypes.Array[ctypes.c_void_p]") -> None:
+        if self.library.zoo_run(ops, len(ops), torch.get_num_threads()):
+            raise OutOfMemoryError("A CPU kernel could not allocate its working memory. Free some, and call again.")
+
+    def threads(self) -> int:
+        return int(self.library.zoo_team_size(torch.get_num_threads()))
+
+
+class Recorder(NativeBackend):
+    """Collects launches instead of running them, and keeps alive every tensor that they point to."""
+
+    name = "cpu"
+
+    def __init__(self, backend: CpuBackend) -> None:
+        self.detail = backend.detail
+        self.launches: list[ctypes.Structure] = []
+        self.tensors: list[Tensor | None] = []
+
+    def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
+        return False  # a call of torch cannot be replayed
+
+    def address(self, tensor: Tensor | None) -> int | None:
+        self.tensors.append(tensor)
+        return super().address(tensor)
+
+    def launch(self, args: ctypes.Structure) -> None:
+        self.launches.append(args)
+
+
+def addresses(launches: Sequence[ctypes.Structure]) -> "ctypes.Array[ctypes.c_void_p]":
+    return (ctypes.c_void_p * len(launches))(*map(ctypes.addressof, launches))

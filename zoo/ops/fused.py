@@ -1,0 +1,113 @@
+"""One function per fused op: it checks the arguments, then calls the active back end.
+
+Activations are [rows, width], with the rows of a batch one after another. Sums are taken in float32,
+and the residual stream stays in float32. Indices are not checked here, as that would stall a GPU:
+callers check them where they enter.
+"""
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.ops.abi import DTYPES
+from zoo.ops.backends import active
+from zoo.ops.state import CacheView, SampleState, check_tensor
+from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
+
+
+def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None) -> Tensor:
+    """table[ids] + residual, in float32."""
+    _check_matrix("the embedding table", table)
+    check_tensor("ids", ids, (ids.numel(),), torch.int64, table.device)
+    check_tensor("the residual", residual, (ids.numel(), table.shape[1]), torch.float32, table.device)
+    return active.get().embed(ids, table, residual)
+
+
+def norm(x: Tensor, norm: Norm | None, dtype: torch.dtype = torch.float32) -> Tensor:
+    """LayerNorm or RMSNorm; with neither, a cast."""
+    _check_input(x, norm)
+    return active.get().norm(x, norm, dtype)
+
+
+def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    """For each position, the cosines and then the sines of position * frequencies, times `scale`."""
+    check_tensor("positions", positions, (positions.numel(),), torch.int64, frequencies.device)
+    check_tensor("the RoPE frequencies", frequencies, (frequencies.numel(),), torch.float32, frequencies.device)
+    return active.get().rope_table(positions, frequencies, scale)
+
+
+def linear(
+    x: Tensor,
+    linear: Linear,
+    *,
+    norm: Norm | None = None,
+    activation: Activation = "none",
+    gate: Linear | None = None,
+    residual: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """activation(linear(n)) + residual, where n = norm(x). With a gate: activation(gate(n)) * linear(n) + residual."""
+    _check_input(x, norm)
+    _check_linear(linear, x, linear.features, linear.weight.dtype)
+    if gate is not None:
+        _check_linear(gate, x, linear.features, linear.weight.dtype)
+    check_tensor("the residual", residual, (x.shape[0], linear.features), torch.float32, x.device)
+    return active.get().linear(x, linear, norm, activation, gate, residual, dtype)
+
+
+def qkv(x: Tensor, qkv: QKV, cache: CacheView, layer: int, *, norm: Norm | None, rope: Tensor | None) -> Tensor:
+    """Projects norm(x), rotates queries and keys, writes keys and values to the cache, and returns the queries."""
+    _check_input(x, norm)
+    _check_cache(x, cache, layer)
+    layout = cache.layout
+    for part in qkv.parts:
+        _check_linear(part.linear, x, part.linear.features, layout.dtype)
+        end = part.first + (part.count - 1) * part.stride + layout.head_dim
+        if part.first < 0 or part.count < 1 or part.stride < layout.head_dim or end > part.linear.features:
+            raise InputError(f"{part.count} heads of {layout.head_dim} do not fit in {part.linear.features} features.")
+    if not qkv.key.count == qkv.value.count == layout.kv_heads:
+        raise InputError(f"The cache has {layout.kv_heads} heads, but the projection has {qkv.key.count}.")
+    if rope is not None and layout.head_dim % 2:
+        raise InputError(f"RoPE needs an even head size, not {layout.head_dim}.")
+    check_tensor("the RoPE table", rope, (x.shape[0], layout.head_dim), torch.float32, x.device)
+    return active.get().qkv(x, qkv, norm, rope, cache, layer)
+
+
+def attention(query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
+    """Causal attention over the cache, which holds this call's keys already."""
+    _check_cache(query, cache, layer)
+    layout = cache.layout
+    heads = max(1, query.shape[-1] // (layout.kv_heads * layout.head_dim)) * layout.kv_heads
+    check_tensor("the queries", query, (query.shape[0], heads * layout.head_dim), layout.dtype, layout.device)
+    check_tensor("the ALiBi slopes", scoring.slopes, (heads,), torch.float32, layout.device)
+    if scoring.window < 0:
+        raise InputError(f"An attention window cannot be {scoring.window}.")
+    return active.get().attention(query, scoring, cache, layer)
+
+
+def sample(logits: Tensor, state: SampleState) -> None:
+    """Picks each running row's next token into `state.tokens`, and updates `state.seen` and `state.status`."""
+    check_tensor("the logits", logits, state.seen.shape, torch.float32, state.seen.device)
+    active.get().sample(logits, state)
+
+
+def _check_matrix(name: str, x: Tensor) -> None:
+    if x.ndim != 2 or not x.numel() or x.dtype not in DTYPES or not x.is_contiguous():
+        raise InputError(f"Expected {name} to be a dense float matrix, but it is {x.dtype} {tuple(x.shape)}.")
+
+
+def _check_input(x: Tensor, norm: Norm | None) -> None:
+    _check_matrix("the input", x)
+    if norm is not None and norm.weight is not None:
+        check_tensor("a norm's weight", norm.weight, x.shape[1:], norm.weight.dtype, x.device)
+        check_tensor("a norm's bias", norm.bias, x.shape[1:], norm.weight.dtype, x.device)
+
+
+def _check_linear(linear: Linear, x: Tensor, features: int, dtype: torch.dtype) -> None:
+    check_tensor("a projection's weight", linear.weight, (max(1, features), x.shape[1]), dtype, x.device)
+    check_tensor("a projection's bias", linear.bias, (features,), dtype, x.device)
+
+
+def _check_cache(x: Tensor, cache: CacheView, layer: int) -> None:
+    if x.shape[0] != cache.batch * cache.tokens or not 0 <= layer < cache.layout.layers:
+        raise InputError(f"{x.shape[0]} rows of layer {layer} do not fit a cache for {cache.batch} x {cache.tokens}.")

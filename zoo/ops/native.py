@@ -1,0 +1,120 @@
+"""Turns op calls into the structs of `ops.h`. A subclass decides how a struct is launched."""
+
+from abc import ABC, abstractmethod
+from ctypes import Structure
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.ops.abi import DTYPES, abi
+from zoo.ops.state import CacheView, SampleState
+from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
+
+
+class NativeBackend(ABC):
+    name: str
+    detail: str
+
+    @abstractmethod
+    def launch(self, args: Structure) -> None: ...
+
+    @abstractmethod
+    def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
+        """Whether torch makes a product of this size, leaving the kernel only its epilogue."""
+
+    def address(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else tensor.data_ptr()
+
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        rows, width = ids.shape[0], table.shape[1]
+        out = table.new_empty(rows, width, dtype=torch.float32)
+        args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, width=width, dtype=DTYPES[table.dtype])
+        self._launch(args, ids=ids, table=table, residual=residual, out=out)
+        return out
+
+    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+        out = x.new_empty(x.shape, dtype=dtype)
+        self._launch(abi.NormArgs(op=abi.OP_NORM, input=self._input(x, norm), out_dtype=DTYPES[dtype]), out=out)
+        return out
+
+    def rope_table(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        rows, pairs = positions.shape[0], frequencies.shape[0]
+        out = frequencies.new_empty(rows, 2 * pairs)
+        args = abi.RopeTableArgs(op=abi.OP_ROPE_TABLE, rows=rows, pairs=pairs, scale=scale)
+        self._launch(args, positions=positions, frequencies=frequencies, out=out)
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        norm: Norm | None,
+        activation: Activation,
+        gate: Linear | None,
+        residual: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        products = self._library_products(x, norm, [linear] if gate is None else [linear, gate])
+        out = x.new_empty(x.shape[0], linear.features, dtype=dtype)
+        args = abi.LinearArgs(op=abi.OP_LINEAR, input=self._input(x, norm), up=self._projection(linear, products))
+        args.dtype, args.out_dtype = DTYPES[linear.weight.dtype], DTYPES[dtype]
+        args.activation = getattr(abi, f"ACT_{activation.upper()}")
+        if gate is not None:
+            args.gate = self._projection(gate, products)
+        self._launch(args, residual=residual, out=out)
+        return out
+
+    def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
+        products = self._library_products(x, norm, [part.linear for part in qkv.parts])
+        out = x.new_empty(x.shape[0], qkv.query.count * cache.layout.head_dim, dtype=cache.layout.dtype)
+        args = abi.QkvArgs(op=abi.OP_QKV, input=self._input(x, norm), dtype=DTYPES[out.dtype])
+        args.query, args.key, args.value = (
+            abi.Heads(self._projection(part.linear, products), part.count, part.first, part.stride)
+            for part in qkv.parts
+        )
+        args.cache = self._cache(cache, layer)
+        self._launch(args, rope=rope, out=out)
+        return out
+
+    def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
+        out = torch.empty_like(query)
+        args = abi.AttentionArgs(op=abi.OP_ATTENTION, dtype=DTYPES[query.dtype], cache=self._cache(cache, layer))
+        args.tokens, args.heads = cache.tokens, query.shape[1] // cache.layout.head_dim
+        args.scale, args.window, args.average_when_blind = scoring.scale, scoring.window, scoring.average_when_blind
+        self._launch(args, query=query, slopes=scoring.slopes, out=out)
+        return out
+
+    def sample(self, logits: Tensor, state: SampleState) -> None:
+        args = abi.SampleArgs(op=abi.OP_SAMPLE, batch=logits.shape[0], vocab=logits.shape[1])
+        buffers = {name: getattr(state, name) for name in ("uniform", "stops", "seen", "status", "tokens")}
+        self._launch(args, logits=logits, settings=state.state, **buffers)
+
+    def _launch(self, args: Structure, **tensors: Tensor | None) -> None:
+        for field, tensor in tensors.items():
+            setattr(args, field, self.address(tensor))
+        self.launch(args)
+
+    def _input(self, x: Tensor, norm: Norm | None) -> Structure:
+        packed = abi.Input(self.address(x), DTYPES[x.dtype], *x.shape)
+        if norm is not None:
+            packed.norm, packed.eps = abi.NORM_LAYER if norm.kind == "layer" else abi.NORM_RMS, norm.eps
+            if norm.weight is not None:
+                packed.norm_dtype = DTYPES[norm.weight.dtype]
+                packed.norm_weight, packed.norm_bias = self.address(norm.weight), self.address(norm.bias)
+        return packed
+
+    def _projection(self, linear: Linear, products: dict[Linear, Tensor]) -> Structure:
+        weight, bias, product = map(self.address, (linear.weight, linear.bias, products.get(linear)))
+        return abi.Projection(weight, bias, product, linear.features)
+
+    def _cache(self, cache: CacheView, layer: int) -> Structure:
+        layout = cache.layout
+        return abi.CacheLayer(self.address(cache.state), layer, cache.batch, layout.kv_heads, layout.head_dim)
+
+    def _library_products(self, x: Tensor, norm: Norm | None, linears: list[Linear]) -> dict[Linear, Tensor]:
+        dtype = linears[0].weight.dtype
+        if not self.library_multiplies(x.shape[0], dtype):
+            return {}
+        x = x.to(dtype) if norm is None else self.norm(x, norm, dtype)
+        return {linear: F.linear(x, linear.weight) for linear in dict.fromkeys(linears)}

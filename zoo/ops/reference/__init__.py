@@ -1,0 +1,117 @@
+"""Each op in plain PyTorch, in float32. This is their definition, and it runs on any device."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from zoo.ops.reference.sampling import sample
+from zoo.ops.state import CacheView, SampleState
+from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+QUERY_CHUNK = 256  # bounds the score matrix of a long prompt
+
+
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    x = (F.layer_norm if norm.kind == "layer" else F.rms_norm)(x.float(), x.shape[-1:], eps=norm.eps)
+    x = x if norm.weight is None else x * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def projected(x: Tensor, linear: Linear) -> Tensor:
+    # Multiplied in the weights' own type: widening them would cost more than the product.
+    return F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias).float()
+
+
+def rotated(x: Tensor, rope: Tensor | None) -> Tensor:
+    if rope is None:
+        return x
+    (low, high), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def score_bias(cache: CacheView, scoring: Scoring, queries: Tensor, length: int) -> Tensor:
+    """What is added to the scores of the queries at these indices: float32 [batch or 1, heads or 1, queries, keys]."""
+    keys = torch.arange(length, device=queries.device)
+    positions = (keys[None] if cache.key_positions is None else cache.key_positions[:, :length])[:, None, None]
+    distance = queries[:, None] - keys
+    visible = (distance >= 0) & (distance < (scoring.window or length)) & (positions >= 0)
+    bias = torch.zeros((), dtype=torch.float32, device=queries.device)
+    if scoring.slopes is not None:
+        bias = scoring.slopes[:, None, None] * (positions - positions[:, :, 0, queries, None])
+    return torch.where(visible, bias, -torch.inf)
+
+
+class ReferenceBackend:
+    name = "reference"
+    detail = "plain PyTorch"
+
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        rows = table[ids].float()
+        return rows if residual is None else rows + residual
+
+    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+        return normed(x, norm).to(dtype)
+
+    def rope_table(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+    def linear(
+        self,
+        x: Tensor,
+        linear: Linear,
+        norm: Norm | None,
+        activation: Activation,
+        gate: Linear | None,
+        residual: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        x, activate = normed(x, norm), ACTIVATIONS[activation]
+        y = projected(x, linear)
+        y = activate(y) if gate is None else activate(projected(x, gate)) * y
+        return (y if residual is None else y + residual).to(dtype)
+
+    def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
+        x = normed(x, norm)
+        products = {linear: projected(x, linear) for linear in {part.linear for part in qkv.parts}}
+
+        def take(heads: Heads) -> Tensor:
+            features = products[heads.linear][:, heads.first :]
+            return features.unfold(1, cache.layout.head_dim, heads.stride)[:, : heads.count]
+
+        new = torch.stack([rotated(take(qkv.key), rope), take(qkv.value)])
+        slots = cache.storage[layer, ..., cache.past : cache.past + cache.tokens, :]
+        slots.copy_(rearrange(new, "kv (b t) h d -> kv b h t d", b=cache.batch))
+        return rotated(take(qkv.query), rope).flatten(1).to(cache.layout.dtype).contiguous()
+
+    def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
+        length = cache.past + cache.tokens
+        keys, values = cache.storage[layer, ..., :length, :].float()
+        queries = rearrange(query.float(), "(b t) (h d) -> b h t d", b=cache.batch, d=cache.layout.head_dim)
+        indices = torch.arange(cache.past, length, device=query.device)
+        chunks = []
+        for chunk, at in zip(queries.split(QUERY_CHUNK, 2), indices.split(QUERY_CHUNK), strict=True):
+            bias = score_bias(cache, scoring, at, length)
+            blind = bias.isinf().all(-1, keepdim=True)
+            # A blind query is zeroed and shown every key, which averages the values.
+            chunk, bias = chunk.masked_fill(blind, 0), bias.masked_fill(blind, 0)
+            out = F.scaled_dot_product_attention(chunk, keys, values, bias, scale=scoring.scale, enable_gqa=True)
+            chunks.append(out if scoring.average_when_blind else out.masked_fill(blind, 0))
+        return rearrange(torch.cat(chunks, 2), "b h t d -> (b t) (h d)").to(query.dtype).contiguous()
+
+    def sample(self, logits: Tensor, state: SampleState) -> None:
+        sample(logits, state)

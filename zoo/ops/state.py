@@ -1,0 +1,115 @@
+"""What changes from one replay to the next. Each object keeps a copy of itself in device memory for the kernels."""
+
+from dataclasses import asdict, dataclass
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.ops.abi import abi, struct_buffer, write_struct
+
+RUNNING, FINISHED, INVALID = abi.ROW_RUNNING, abi.ROW_FINISHED, abi.ROW_INVALID
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
+        return self.layers, 2, batch, self.kv_heads, capacity, self.head_dim
+
+
+class CacheView:
+    """Where a call of `batch` x `tokens` reads and writes keys and values. It can be pointed at any cache."""
+
+    storage: Tensor
+    key_positions: Tensor | None
+    past: int
+
+    def __init__(self, layout: CacheLayout, batch: int, tokens: int) -> None:
+        self.layout, self.batch, self.tokens = layout, batch, tokens
+        self.state = struct_buffer(abi.CacheState, layout.device)
+        self._past = self.state[abi.CacheState.past.offset // 8]
+
+    def point_at(self, storage: Tensor, past: int, key_positions: Tensor | None) -> None:
+        """`key_positions` is int32 [batch, capacity]: -1 for padding, else the number of real keys before."""
+        layout, capacity = self.layout, storage.shape[-2]
+        check_tensor("the cache", storage, layout.shape(self.batch, capacity), layout.dtype, layout.device, dense=False)
+        if not storage[0].is_contiguous():
+            raise InputError("Each layer of the cache must be contiguous.")
+        check_tensor("key_positions", key_positions, (self.batch, capacity), torch.int32, layout.device)
+        self._check_room(past, capacity)
+        self.storage, self.past, self.key_positions = storage, past, key_positions
+        state = abi.CacheState(data=storage.data_ptr(), layer_stride=storage.stride(0), capacity=capacity, past=past)
+        state.key_positions = None if key_positions is None else key_positions.data_ptr()
+        write_struct(state, self.state)
+
+    def advance(self) -> None:
+        self._check_room(self.past + self.tokens, self.storage.shape[-2])
+        self.past += self.tokens
+        self._past.fill_(self.past)
+
+    def release(self) -> None:
+        """Lets the cache's memory go."""
+        vars(self).pop("storage", None)
+        self.key_positions = None
+
+    def _check_room(self, past: int, capacity: int) -> None:
+        if not 0 <= past <= capacity - self.tokens:
+            raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
+
+
+@dataclass(frozen=True)
+class SampleSettings:
+    greedy: bool = True
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    penalty: float = 1.0
+    ban_stops: bool = False
+    pad: int = 0  # what a finished row gets
+
+
+class SampleState:
+    """The buffers of `ops.sample`; `ops.h` describes each."""
+
+    def __init__(self, tokens: Tensor, vocab: int) -> None:
+        batch, device = len(tokens), tokens.device
+        check_tensor("tokens", tokens, (batch,), torch.int64, device)
+        self.tokens = tokens
+        self.uniform = torch.zeros(batch, dtype=torch.float32, device=device)
+        self.stops = torch.zeros(vocab, dtype=torch.bool, device=device)
+        self.seen = torch.zeros(batch, vocab, dtype=torch.bool, device=device)
+        self.status = torch.zeros(batch, dtype=torch.uint8, device=device)
+        self.state = struct_buffer(abi.SampleSettings, device)
+        self.configure(SampleSettings())
+
+    def configure(self, settings: SampleSettings) -> None:
+        in_range = 0 <= settings.top_p <= 1 and 0 <= settings.min_p <= 1 and 0 <= settings.pad < len(self.stops)
+        if not (in_range and settings.temperature > 0 and settings.penalty > 0):
+            raise InputError(f"A sampling setting is out of range: {settings}.")
+        self.settings = settings
+        write_struct(abi.SampleSettings(**asdict(settings)), self.state)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    dense: bool = True,
+) -> None:
+    """Kernels see only addresses, so everything about a tensor is checked here first."""
+    if tensor is None:
+        return
+    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+        found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+        raise InputError(f"Expected {name} to be {dtype} {tuple(shape)} on {device}, but it is {found}.")
+    if dense and not tensor.is_contiguous():
+        raise InputError(f"Expected {name} to be contiguous, but its strides are {tensor.stride()}.")

@@ -1,0 +1,36 @@
+"""What an architecture is. These names are all that a policy outside the package needs."""
+
+from zoo.containers import BloomContainer, GPT2Container, LlamaContainer, OPTContainer
+from zoo.policies.bloom import BloomPolicy
+from zoo.policies.decoder import DecoderPolicy
+from zoo.policies.description import (
+    AttentionSpec,
+    BlockWeights,
+    Concatenated,
+    Gated,
+    Interleaved,
+    Separate,
+    StackWeights,
+)
+from zoo.policies.gpt2 import GPT2Policy
+from zoo.policies.llama import LlamaPolicy
+from zoo.policies.opt import OPTPolicy
+
+__all__ = [
+    "AttentionSpec",
+    "BlockWeights",
+    "BloomContainer",
+    "BloomPolicy",
+    "Concatenated",
+    "DecoderPolicy",
+    "GPT2Container",
+    "GPT2Policy",
+    "Gated",
+    "Interleaved",
+    "LlamaContainer",
+    "LlamaPolicy",
+    "OPTContainer",
+    "OPTPolicy",
+    "Separate",
+    "StackWeights",
+]

@@ -1,0 +1,70 @@
+"""The words in which a policy describes an architecture. Each string is the path of a submodule."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Separate:
+    """Queries, keys and values each have a projection."""
+
+    query: str
+    key: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    """One projection gives all queries, then all keys, then all values."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """One projection gives the query, key and value of head 0, then those of head 1, and so on."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Gated:
+    """activation(gate(x)) * up(x)"""
+
+    gate: str
+    up: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockWeights:
+    """Paths within one block."""
+
+    attn_norm: str
+    qkv: Separate | Concatenated | Interleaved
+    attn_out: str
+    mlp_norm: str
+    mlp_in: str | Gated
+    activation: str
+    mlp_out: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackWeights:
+    """Paths within the backbone, in the order in which they run. One that holds None in a model is skipped."""
+
+    tokens: str
+    project_in: str | None = None
+    positions: str | None = None
+    position_offset: int = 0
+    embed_norm: str | None = None
+    rotary: str | None = None
+    final_norm: str | None = None
+    project_out: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    alibi_slopes: tuple[float, ...] | None = None

@@ -1,0 +1,114 @@
+"""Reads a model's modules as the weights that ops take, and refuses any module that it does not know."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from zoo import compat, ops
+from zoo.containers.parts import Rotary
+from zoo.errors import UnsupportedError
+from zoo.policies.description import AttentionSpec, Concatenated, Interleaved, Separate
+
+ACTIVATIONS: dict[str, ops.Activation] = {
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "QuickGELUActivation": "quick_gelu",
+    "AccurateGELUActivation": "gelu_tanh",
+    "BloomGelu": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+class Reader:
+    def __init__(self, module: nn.Module, prefix: str = "", claimed: set[int] | None = None) -> None:
+        self.module, self.prefix = module, prefix
+        self.claimed = set() if claimed is None else claimed  # the ids of the parameters that were read
+
+    def within(self, path: str) -> "Reader":
+        return Reader(self.find(path), f"{self.prefix}{path}.", self.claimed)
+
+    def find(self, path: str) -> Any:
+        try:
+            return attrgetter(path)(self.module)
+        except AttributeError:
+            raise UnsupportedError(f"there is no module {self.prefix}{path}") from None
+
+    def has(self, path: str | None) -> bool:
+        return path is not None and self.find(path) is not None
+
+    def linear(self, path: str) -> ops.Linear:
+        module = self.find(path)
+        if type(module) not in (nn.Linear, Conv1D):
+            raise self._unknown(path, "linear layer")
+        weight = self._claim(module.weight)
+        return ops.Linear(weight.t() if type(module) is Conv1D else weight, self._claim_any(module.bias))
+
+    def table(self, path: str) -> Tensor:
+        module = self.find(path)
+        if not isinstance(module, nn.Embedding) or module.max_norm is not None:
+            raise self._unknown(path, "embedding")
+        return self._claim(module.weight)
+
+    def norm(self, path: str) -> ops.Norm:
+        module = self.find(path)
+        if type(module) is nn.LayerNorm:
+            return ops.Norm("layer", module.eps, self._claim_any(module.weight), self._claim_any(module.bias))
+        eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        if not type(module).__name__.endswith("RMSNorm") or eps is None:
+            raise self._unknown(path, "norm")
+        return ops.Norm("rms", eps, self._claim_any(module.weight))
+
+    def activation(self, path: str) -> ops.Activation:
+        module = self.find(path)
+        if type(module) is nn.GELU:
+            return "gelu_tanh" if module.approximate == "tanh" else "gelu"
+        if type(module).__name__ not in ACTIVATIONS:
+            raise self._unknown(path, "activation")
+        return ACTIVATIONS[type(module).__name__]
+
+    def rotary(self, path: str, head_dim: int, device: torch.device) -> Rotary:
+        module = self.find(path)
+        if not isinstance(getattr(module, "rope_type", None), str):
+            raise self._unknown(path, "rotary embedding")
+        if 2 * module.inv_freq.numel() != head_dim:
+            raise UnsupportedError(f"{self.prefix}{path} rotates only a part of each head")
+        return Rotary(float(module.attention_scaling), *compat.rope_frequencies(module), device)
+
+    def qkv(self, layout: Separate | Concatenated | Interleaved, spec: AttentionSpec) -> ops.QKV:
+        dim, counts = spec.head_dim, (spec.heads, spec.kv_heads, spec.kv_heads)
+        if isinstance(layout, Separate):
+            linears = [self.linear(path) for path in (layout.query, layout.key, layout.value)]
+            firsts, stride, features = (0, 0, 0), dim, [count * dim for count in counts]
+        else:
+            linears, features = [self.linear(layout.path)] * 3, [sum(counts) * dim] * 3
+            if isinstance(layout, Concatenated):
+                firsts, stride = (0, spec.heads * dim, (spec.heads + spec.kv_heads) * dim), dim
+            elif spec.heads == spec.kv_heads:
+                firsts, stride = (0, dim, 2 * dim), 3 * dim
+            else:
+                raise UnsupportedError("interleaved projections need as many KV heads as query heads")
+        if [linear.features for linear in linears] != features or spec.heads % spec.kv_heads:
+            heads = f"{spec.heads} query and {spec.kv_heads} KV heads of size {dim}"
+            raise UnsupportedError(f"the projections of {self.prefix[:-1]} do not hold {heads}")
+        return ops.QKV(*(ops.Heads(*part, stride) for part in zip(linears, counts, firsts, strict=True)))
+
+    def _claim(self, parameter: Tensor) -> Tensor:
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+            raise UnsupportedError(f"a weight in {self.prefix or 'the model'} is not an ordinary dense parameter")
+        self.claimed.add(id(parameter))
+        return parameter.detach()  # holds the memory, even if the parameter is given other data
+
+    def _claim_any(self, parameter: Tensor | None) -> Tensor | None:
+        return None if parameter is None else self._claim(parameter)
+
+    def _unknown(self, path: str, role: str) -> UnsupportedError:
+        kind = type(self.find(path)).__name__
+        return UnsupportedError(f"{self.prefix}{path} is a {kind}, and zoo has no fused form of that {role}")
