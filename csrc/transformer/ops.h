@@ -7,7 +7,7 @@
 
 typedef long long i64;
 
-enum Op { OP_EMBED, OP_NORM, OP_ROPE_TABLE, OP_LINEAR, OP_QKV, OP_ATTENTION, OP_SAMPLE };
+enum Op { OP_EMBED, OP_NORM, OP_ROPE_TABLE, OP_LINEAR, OP_QKV, OP_ATTENTION, OP_SAMPLE, OP_ADVANCE, OP_READ };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS };
 enum Activation { ACT_NONE, ACT_RELU, ACT_RELU2, ACT_SILU, ACT_GELU, ACT_GELU_TANH, ACT_QUICK_GELU };
@@ -148,4 +148,20 @@ struct SampleArgs {
   unsigned char* seen;         // [batch, vocab]: 1 where the penalty applies; updated
   unsigned char* status;       // [batch] of RowStatus; updated
   i64* tokens;                 // [batch]
+};
+
+struct AdvanceArgs {
+  i64 op;
+  i64* positions;
+  i64 batch;
+  CacheState* cache;
+};
+
+struct ReadArgs {
+  i64 op;
+  const float* data;
+  i64 count;
+  i64 streams;
+  i64 prefetch_bytes;
+  float* sums;  // one a thread
 };

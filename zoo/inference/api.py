@@ -13,13 +13,16 @@ from zoo.checkpoint import load_model
 from zoo.errors import ArgumentError, InputError, UnsupportedError, unknown_keyword
 from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
 from zoo.inference.generate import checked_generate, fused_sample
+from zoo.inference.head import fused_head
 from zoo.inject.install import inject
 from zoo.inject.match import Match
-from zoo.inject.swap import Override, defining_class
+from zoo.inject.swap import Override, defining_class, original_class
 
 DTYPE_NAMES = {
     **{str(dtype).removeprefix("torch."): dtype for dtype in ops.DTYPES},
-    **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16},
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
 }
 
 
@@ -108,4 +111,7 @@ def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
     on_backbone: tuple[Override, ...] = (("forward", fused_forward), ("_apply", unbinding_apply))
     if match.backbone is root:
         return {root: (*on_backbone, *on_root)}
-    return {match.backbone: on_backbone, root: tuple(on_root)}
+    overrides = {match.backbone: on_backbone, root: tuple(on_root)}
+    if (head := root.get_output_embeddings()) is not None and original_class(head) is nn.Linear:
+        overrides[head] = (("forward", fused_head),)
+    return overrides

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -21,7 +22,8 @@ class Transcript:
     """What `generate` hands back or streams."""
 
     def __init__(self, prompt: Tensor, config: GenerationConfig, streamer: Any) -> None:
-        self._pieces, self.length, self._streamer = [prompt], prompt.shape[1], streamer
+        self._sequences, self.length, self._streamer = prompt, prompt.shape[1], streamer
+        self._recent: list[list[int]] = []  # plain lists, as each call of torch costs 1% of a small model's step
         wanted = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if wanted and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if wanted and config.output_logits else None
@@ -34,16 +36,17 @@ class Transcript:
         self.logits = None if self.logits is None else (*self.logits, logits)
         self.scores = None if self.scores is None else (*self.scores, scores)
 
-    def add_tokens(self, tokens: Tensor) -> None:
-        self._pieces.append(tokens.to(self._pieces[0].device, copy=True)[:, None])
+    def add_tokens(self, tokens: list[int]) -> None:
+        self._recent.append(tokens)
         self.length += 1
         if self._streamer is not None:
-            self._streamer.put(tokens.to("cpu", copy=True))
+            self._streamer.put(torch.from_numpy(np.array(tokens, dtype=np.int64)))
 
     def sequences(self) -> Tensor:
-        if len(self._pieces) > 1:
-            self._pieces = [torch.cat(self._pieces, 1)]
-        return self._pieces[0]
+        if self._recent:
+            recent = torch.tensor(self._recent, device=self._sequences.device).t()
+            self._sequences, self._recent = torch.cat([self._sequences, recent], 1), []
+        return self._sequences
 
 
 def samples_in_step(rules: Rules, transcript: Transcript) -> bool:
@@ -75,17 +78,14 @@ class DecodeLoop:
             check_positions(stack.embedding, 0, highest)
             if stack.rotary is not None and stack.rotary.varies_at(highest + 1):
                 step.set_length(highest + 1)
+            if self.cache.is_full:
+                self._make_room()
             self._draw()
             logits = step.run()
             self.cache.length += 1
             if not in_step:
                 self._pick(logits)
             highest += 1
-            step.positions.add_(1)
-            if self.cache.is_full:
-                self._make_room()
-            else:
-                step.cache.advance()
 
     def _make_room(self) -> None:
         self.cache.reserve(1)
@@ -114,7 +114,7 @@ class DecodeLoop:
                 f"No token can be picked for sequence {status.index(INVALID)}: its scores hold NaN, or none is finite. "
                 "Check the weights and the logits processors; if the model is float16, try bfloat16."
             )
-        transcript.add_tokens(self.state.tokens)
+        transcript.add_tokens(self.state.tokens.tolist())
         if rules.criteria:
             stop = rules.criteria(transcript.sequences(), transcript.scores).tolist()
             self._stopped_by_criteria = [a or b for a, b in zip(self._stopped_by_criteria, stop, strict=True)]

@@ -14,18 +14,15 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from zoo import compat, ops
 from zoo.cache import KVCache, require_cache_memory
-from zoo.errors import InputError, UnsupportedError
+from zoo.errors import InputError
 from zoo.inference.decode import DecodeLoop, Transcript, samples_in_step
 from zoo.inference.forward import inside_generate
+from zoo.inference.head import read_head
 from zoo.inference.request import check_positions, input_shape, read_mask
 from zoo.inference.rules import Rules, read_rules
 from zoo.inference.step import borrow_step
-from zoo.inject.injection import Binding, Fallback, Injection, injection_of, is_own_code
+from zoo.inject.injection import Binding, Fallback, injection_of
 from zoo.inject.install import backbone_of
-from zoo.inject.swap import defining_class
-from zoo.inject.verify import head_is_plain
-from zoo.inject.watch import find_obstacle, is_patched
-from zoo.policies.reader import Reader
 
 LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep", "use_cache", compat.CACHE}
 
@@ -117,29 +114,10 @@ def _bind(model: Any) -> tuple[Binding, ops.Linear] | None:
         return None  # each `forward` counts it
     try:
         with injection.lock:
-            return binding, _read_head(model, backbone, injection, binding)
-    except (Fallback, UnsupportedError) as reason:
+            return binding, read_head(model, backbone, injection, binding)
+    except Fallback as reason:
         injection.count(str(reason))
         return None
-
-
-def _read_head(model: Any, backbone: nn.Module, injection: Injection, binding: Binding) -> ops.Linear:
-    """The head's weights, if a step may skip all of the model that lies outside the backbone's `forward`."""
-    if reason := find_obstacle(model.named_modules(memo=set(backbone.children()))):
-        raise Fallback(reason)
-    for method in ("forward", *compat.STEP_METHODS):
-        if is_patched(model, method) or not is_own_code(defining_class(model, method), injection.policy, model.config):
-            raise Fallback(f"the model has its own {method}")
-    module = model.get_output_embeddings()
-    head, table = Reader(nn.ModuleDict({"the head": module})).linear("the head"), binding.stack.embedding.tokens
-    fits = head.features <= len(table) and head.weight.is_contiguous()
-    if not fits or (head.weight.dtype, head.weight.device) != (table.dtype, table.device):
-        raise Fallback("the head differs from the embedding in vocabulary, layout, dtype or device")
-    if type(model) not in binding.plain_heads:
-        binding.plain_heads[type(model)] = head_is_plain(model, backbone, module)
-    if not binding.plain_heads[type(model)]:
-        raise Fallback("the logits are more than a projection of the hidden state")
-    return head
 
 
 def _check_reach(binding: Binding, rules: Rules, input_ids: Tensor, arguments: dict[str, Any]) -> None:

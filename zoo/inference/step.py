@@ -15,7 +15,8 @@ from zoo.inject.injection import Binding
 class Step:
     """Reads `tokens`, `positions` and `cache`, one token a sequence.
 
-    `run()` returns hidden states, or with a head logits. If it `samples`, it also leaves the next tokens in `tokens`.
+    `run()` returns hidden states. With a head it returns logits, and moves `positions` and `cache` on by one.
+    If it `samples`, it also leaves the next tokens in `tokens`.
     """
 
     def __init__(self, binding: Binding, batch: int, head: ops.Linear | None, samples: bool) -> None:
@@ -52,6 +53,7 @@ def _run(
     logits = stack.logits(x, head)
     if sampling is not None:
         ops.sample(logits, sampling)
+    ops.advance(positions, cache)
     return logits
 
 

@@ -18,12 +18,14 @@ from zoo.inject.swap import Override, original_class, swap, unswap
 from zoo.inject.watch import is_patched
 
 Model = TypeVar("Model", bound=nn.Module)
-RECORD, BACKBONE_PATH = "_zoo_record", "_zoo_backbone_path"
+RECORD = "_zoo_record"  # on the module that the user passed
+BACKBONE_PATH = "_zoo_backbone_path"  # on each root
+SHARED_INJECTION = "_zoo_shared_injection"  # on each swapped module
 
 
 @dataclass
 class Record:
-    """Kept on the module that the user passed: what to report, and what `revert` restores."""
+    """What to report, and what `revert` restores."""
 
     training: set[str]
     trainable: set[str]
@@ -89,6 +91,7 @@ def inject(
             vars(match.backbone)[ATTRIBUTE], vars(match.root)[BACKBONE_PATH] = injection, match.backbone_path
             for module, methods in overrides(match).items():
                 swap(module, methods)
+                vars(module)[SHARED_INJECTION] = injection
         vars(model)[RECORD] = record
 
 
@@ -123,7 +126,7 @@ def _remove(model: nn.Module) -> None:
     for module in model.modules():
         if original_class(module) is not type(module):
             unswap(module)
-        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD):
+        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD, SHARED_INJECTION):
             vars(module).pop(name, None)
 
 

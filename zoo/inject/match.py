@@ -13,7 +13,7 @@ from zoo.policies.registry import policy_for
 
 @dataclass(frozen=True)
 class Match:
-    root: nn.Module  # the model with its task head, such as LlamaForCausalLM
+    root: PreTrainedModel  # the model with its task head, such as LlamaForCausalLM
     root_path: str
     backbone_path: str  # from the root; empty for a base model
     policy: type[DecoderPolicy]

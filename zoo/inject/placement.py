@@ -1,69 +1,30 @@
 """Lays parameters out as the kernels read them. Values, names and shapes stay, and there is still one copy."""
 
-import contextlib
-import ctypes
-import mmap
-import weakref
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-HUGE_PAGE = 2 << 20
-ALIGNMENT = 64
-
-
-class Arena(mmap.mmap):
-    """Memory on huge pages. Streaming weights through small ones spends much of its time on address translation."""
-
-    addresses: range
-    used: int
-
-    @classmethod
-    def of_size(cls, size: int) -> "Arena":
-        arena = cls(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            arena.madvise(mmap.MADV_HUGEPAGE)
-        start = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
-        arena.addresses, arena.used = range(start, start + len(arena)), -start % HUGE_PAGE
-        _arenas.add(arena)
-        return arena
-
-    def hold(self, tensor: Tensor) -> Tensor:
-        # Each tensor gets a storage of its own, so that nothing takes the parameters for views of one another.
-        copy = torch.frombuffer(self, dtype=tensor.dtype, count=tensor.numel(), offset=self.used)
-        self.used += tensor.nbytes + -tensor.nbytes % ALIGNMENT
-        return copy.view(tensor.shape).copy_(tensor)
-
-
-_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
 
 
 def place(module: nn.Module, huge_pages: bool) -> None:
     """Makes each matrix dense with one row per output, which transposes a Conv1D's memory."""
     parameters = list(_parameters(module))
-    # Parameters that alias one another, or that another process sees, must keep their memory.
-    owners = [parameter.untyped_storage().data_ptr() for parameter, _ in parameters]
-    shared = {owner for owner in owners if owners.count(owner) > 1}
-    moving = {
-        id(parameter): parameter.nbytes + ALIGNMENT
-        for (parameter, _), owner in zip(parameters, owners, strict=True)
-        if huge_pages and owner not in shared and _may_move(parameter)
-    }
-    size = sum(moving.values())
-    arena = Arena.of_size(size) if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else None
+    moving = _movable([parameter for parameter, _ in parameters]) if huge_pages and HAS_HUGE_PAGES else {}
+    arena = Arena.holding(list(moving.values())) if sum(moving.values()) >= HUGE_PAGE else None
     for parameter, transposed in parameters:
         with torch.inference_mode(parameter.is_inference()):
             rows = parameter.data.t() if transposed else parameter.data
             if arena is not None and id(parameter) in moving:
-                rows = arena.hold(rows)
+                rows = arena.empty(rows.shape, rows.dtype).copy_(rows)
             elif rows.is_contiguous():
                 continue
-            rows = rows.contiguous()
-            parameter.data = rows.t() if transposed else rows
+            parameter.data = rows.contiguous().t() if transposed else rows.contiguous()
     if arena is not None:
-        _return_freed_memory()
+        return_freed_memory()
 
 
 def unplace(module: nn.Module) -> None:
@@ -80,11 +41,11 @@ def _parameters(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
             yield parameter, id(parameter) in transposed
 
 
-def _may_move(parameter: Tensor) -> bool:
-    placed = any(parameter.data_ptr() in arena.addresses for arena in list(_arenas))
-    return parameter.is_cpu and not placed and not parameter.is_shared()
-
-
-def _return_freed_memory() -> None:
-    with contextlib.suppress(AttributeError):  # only glibc keeps freed memory, and only it has this call
-        ctypes.CDLL(None).malloc_trim(0)
+def _movable(parameters: list[Tensor]) -> dict[int, int]:
+    """Sizes by id. Parameters that alias one another, or that another process sees, must keep their memory."""
+    users = Counter(parameter.data_ptr() for parameter in parameters)
+    return {
+        id(p): p.nbytes
+        for p in parameters
+        if p.is_cpu and users[p.data_ptr()] == 1 and not p.is_shared() and not is_in_arena(p)
+    }

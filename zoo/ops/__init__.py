@@ -2,7 +2,7 @@
 
 from zoo.ops.abi import DTYPES
 from zoo.ops.backends import Backend, select_backend, using
-from zoo.ops.fused import attention, embed, linear, norm, qkv, rope_table, sample
+from zoo.ops.fused import advance, attention, embed, linear, norm, qkv, rope_table, sample
 from zoo.ops.state import CacheLayout, CacheView, SampleSettings, SampleState
 from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
 
@@ -19,6 +19,7 @@ __all__ = [
     "SampleSettings",
     "SampleState",
     "Scoring",
+    "advance",
     "attention",
     "embed",
     "linear",

@@ -91,6 +91,12 @@ def sample(logits: Tensor, state: SampleState) -> None:
     active.get().sample(logits, state)
 
 
+def advance(positions: Tensor, cache: CacheView) -> None:
+    """Moves a decode step on by one token. Before the next step, the caller must see to it that the cache has room."""
+    check_tensor("positions", positions, (cache.batch,), torch.int64, cache.layout.device)
+    active.get().advance(positions, cache)
+
+
 def _check_matrix(name: str, x: Tensor) -> None:
     if x.ndim != 2 or not x.numel() or x.dtype not in DTYPES or not x.is_contiguous():
         raise InputError(f"Expected {name} to be a dense float matrix, but it is {x.dtype} {tuple(x.shape)}.")

@@ -26,21 +26,24 @@ class NativeBackend(ABC):
     def address(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else tensor.data_ptr()
 
+    def empty(self, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return like.new_empty(rows, width, dtype=dtype)
+
     def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
         rows, width = ids.shape[0], table.shape[1]
-        out = table.new_empty(rows, width, dtype=torch.float32)
+        out = self.empty(table, rows, width, torch.float32)
         args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, width=width, dtype=DTYPES[table.dtype])
         self._launch(args, ids=ids, table=table, residual=residual, out=out)
         return out
 
     def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
-        out = x.new_empty(x.shape, dtype=dtype)
+        out = self.empty(x, x.shape[0], x.shape[1], dtype)
         self._launch(abi.NormArgs(op=abi.OP_NORM, input=self._input(x, norm), out_dtype=DTYPES[dtype]), out=out)
         return out
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         rows, pairs = positions.shape[0], frequencies.shape[0]
-        out = frequencies.new_empty(rows, 2 * pairs)
+        out = self.empty(frequencies, rows, 2 * pairs, torch.float32)
         args = abi.RopeTableArgs(op=abi.OP_ROPE_TABLE, rows=rows, pairs=pairs, scale=scale)
         self._launch(args, positions=positions, frequencies=frequencies, out=out)
         return out
@@ -56,7 +59,7 @@ class NativeBackend(ABC):
         dtype: torch.dtype,
     ) -> Tensor:
         products = self._library_products(x, norm, [linear] if gate is None else [linear, gate])
-        out = x.new_empty(x.shape[0], linear.features, dtype=dtype)
+        out = self.empty(x, x.shape[0], linear.features, dtype)
         args = abi.LinearArgs(op=abi.OP_LINEAR, input=self._input(x, norm), up=self._projection(linear, products))
         args.dtype, args.out_dtype = DTYPES[linear.weight.dtype], DTYPES[dtype]
         args.activation = getattr(abi, f"ACT_{activation.upper()}")
@@ -67,7 +70,7 @@ class NativeBackend(ABC):
 
     def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
         products = self._library_products(x, norm, [part.linear for part in qkv.parts])
-        out = x.new_empty(x.shape[0], qkv.query.count * cache.layout.head_dim, dtype=cache.layout.dtype)
+        out = self.empty(x, x.shape[0], qkv.query.count * cache.layout.head_dim, cache.layout.dtype)
         args = abi.QkvArgs(op=abi.OP_QKV, input=self._input(x, norm), dtype=DTYPES[out.dtype])
         args.query, args.key, args.value = (
             abi.Heads(self._projection(part.linear, products), part.count, part.first, part.stride)
@@ -78,7 +81,7 @@ class NativeBackend(ABC):
         return out
 
     def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
-        out = torch.empty_like(query)
+        out = self.empty(query, query.shape[0], query.shape[1], query.dtype)
         args = abi.AttentionArgs(op=abi.OP_ATTENTION, dtype=DTYPES[query.dtype], cache=self._cache(cache, layer))
         args.tokens, args.heads = cache.tokens, query.shape[1] // cache.layout.head_dim
         args.scale, args.window, args.average_when_blind = scoring.scale, scoring.window, scoring.average_when_blind
@@ -89,6 +92,9 @@ class NativeBackend(ABC):
         args = abi.SampleArgs(op=abi.OP_SAMPLE, batch=logits.shape[0], vocab=logits.shape[1])
         buffers = {name: getattr(state, name) for name in ("uniform", "stops", "seen", "status", "tokens")}
         self._launch(args, logits=logits, settings=state.state, **buffers)
+
+    def advance(self, positions: Tensor, cache: CacheView) -> None:
+        self._launch(abi.AdvanceArgs(op=abi.OP_ADVANCE, batch=cache.batch), positions=positions, cache=cache.state)
 
     def _launch(self, args: Structure, **tensors: Tensor | None) -> None:
         for field, tensor in tensors.items():

@@ -28,12 +28,11 @@ class CacheView:
 
     storage: Tensor
     key_positions: Tensor | None
-    past: int
+    past: int  # as the reference back end has it; kernels read and advance the one in `state`
 
     def __init__(self, layout: CacheLayout, batch: int, tokens: int) -> None:
         self.layout, self.batch, self.tokens = layout, batch, tokens
         self.state = struct_buffer(abi.CacheState, layout.device)
-        self._past = self.state[abi.CacheState.past.offset // 8]
 
     def point_at(self, storage: Tensor, past: int, key_positions: Tensor | None) -> None:
         """`key_positions` is int32 [batch, capacity]: -1 for padding, else the number of real keys before."""
@@ -42,25 +41,17 @@ class CacheView:
         if not storage[0].is_contiguous():
             raise InputError("Each layer of the cache must be contiguous.")
         check_tensor("key_positions", key_positions, (self.batch, capacity), torch.int32, layout.device)
-        self._check_room(past, capacity)
+        if not 0 <= past <= capacity - self.tokens:
+            raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
         self.storage, self.past, self.key_positions = storage, past, key_positions
         state = abi.CacheState(data=storage.data_ptr(), layer_stride=storage.stride(0), capacity=capacity, past=past)
         state.key_positions = None if key_positions is None else key_positions.data_ptr()
         write_struct(state, self.state)
 
-    def advance(self) -> None:
-        self._check_room(self.past + self.tokens, self.storage.shape[-2])
-        self.past += self.tokens
-        self._past.fill_(self.past)
-
     def release(self) -> None:
         """Lets the cache's memory go."""
         vars(self).pop("storage", None)
         self.key_positions = None
-
-    def _check_room(self, past: int, capacity: int) -> None:
-        if not 0 <= past <= capacity - self.tokens:
-            raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ namespace {
 
 constexpr i64 MAX_SINGLE_QUERIES = 3;
 constexpr i64 SINGLE_KEY_BLOCK = 256;
+constexpr i64 KEY_PREFETCH_BYTES = 2048;
 constexpr i64 PANEL_KEY_BLOCK = 48;
 
 // One query head of one sequence.
@@ -70,7 +71,7 @@ void add_values(const T* values, i64 count, i64 dim, const float* weights, float
       const T* from = values + key * dim + d;
       ZOO_UNROLL
       for (i64 byte = 0; byte < i64(VECS * LANES * sizeof(T)); byte += CACHE_LINE) {
-        prefetch(uintptr_t(from) + PREFETCH_BYTES + byte);
+        prefetch(uintptr_t(from) + KEY_PREFETCH_BYTES + byte);
       }
       ZOO_UNROLL
       for (i64 v = 0; v < VECS; v++) totals[v] += weights[key] * load(from + v * LANES);
@@ -100,6 +101,8 @@ void attend_single(const Head<typename Math::Stored>& head, i64 token, const Wor
   float peak = -FLT_MAX, total = 0;
   for (i64 first = head.first_key(token); first < end; first += SINGLE_KEY_BLOCK) {
     const i64 count = std::min(SINGLE_KEY_BLOCK, end - first);
+    // The loops fetch ahead of themselves, but not their own first lines.
+    for (const auto* data : {head.keys, head.values}) prefetch(data + first * dim, KEY_PREFETCH_BYTES);
     dots<Math>(head.keys + first * dim, count, dim, query, 1, scores, 0);
     for (i64 k = 0; k < count; k++) scores[k] *= scale;
     if (head.positions || head.slope != 0) {

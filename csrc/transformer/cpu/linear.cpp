@@ -35,6 +35,10 @@ struct Linear {
 
 }  // namespace
 
+Preview preview(const LinearArgs& args, const Worker& worker) {
+  return preview_strips(Linear{args}, args.input, args.dtype, worker);
+}
+
 void run(const LinearArgs& args, const Worker& worker) { project(Linear{args}, args.input, args.dtype, worker); }
 
 }  // namespace zoo

@@ -62,7 +62,7 @@ constexpr i64 padded_length(i64 length) {
 
 constexpr i64 DOT_ROWS = 4;
 constexpr i64 DOT_TOKENS = LANES == 16 ? 4 : 2;
-constexpr i64 PREFETCH_BYTES = 4096;
+constexpr i64 PREFETCH_BYTES = 1024;
 
 template <class Math, int TOKENS>
 ZOO_INLINE void dot_tile(const typename Math::Stored* weights, i64 rows, i64 length, const typename Math::Operand* x,
@@ -195,7 +195,7 @@ void outer_tiles(const Units& units, const Across* panel, Across* out, uintptr_t
       for (i64 v = 0; v < VECS; v++) totals[r][v] = ADD ? out[first + r].v[v] : Vec{};
     }
     for (i64 k = 0; k < depth; k++, ahead += OUTER_ROWS * 4) {
-      if (!ADD) prefetch(ahead);
+      if (!ADD) prefetch_to_l2(ahead);
       ZOO_UNROLL
       for (i64 r = 0; r < OUTER_ROWS; r++) {
         const Vec w = (Vec)(Bits{} + read_raw<uint32_t>(row[r] + k * step));

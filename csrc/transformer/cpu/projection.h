@@ -11,7 +11,6 @@
 namespace zoo {
 
 constexpr i64 MAX_STRIP = 32;
-constexpr i64 DOT_STRIP = 16;
 constexpr i64 MAX_DOT_TOKENS = LANES == 16 ? 8 : 4;
 constexpr i64 PANEL_BUDGET_BYTES = 400 << 10;  // packed activations that stay in a core's L2 cache
 
@@ -41,25 +40,47 @@ const typename Math::Stored* weights_of(const Run& run, i64 length) {
   return (const typename Math::Stored*)run.projection->weight + run.first * length;
 }
 
+// Wide strips read memory in longer runs; narrow ones keep a large team busy.
+template <class Op>
+i64 dot_strip_width(const Op& op, const Worker& worker) {
+  i64 width = MAX_STRIP;
+  while (width > 2 * DOT_ROWS && op.strips(width) < 4 * worker.team_size) width /= 2;
+  return width;
+}
+
+template <class Op>
+Preview preview_strips(const Op& op, const Input& input, i64 dtype, const Worker& worker) {
+  const i64 width = dot_strip_width(op, worker);
+  const Range mine = worker.share(op.strips(width));
+  if (input.rows > MAX_DOT_TOKENS || mine.begin == mine.end) return {};
+  const Strip strip = op.strip(mine.begin, width);
+  const i64 row_bytes = input.width * with_type(dtype, [](auto type) { return sizeof type; });
+  const auto start = [&](const Run& run) { return uintptr_t(run.projection->weight) + run.first * row_bytes; };
+  for (const void* small : {input.norm_weight, input.norm_bias}) {
+    if (small) prefetch(small, row_bytes);
+  }
+  const bool apart = strip.run_count == 2 && strip.runs[0].projection != strip.runs[1].projection;
+  return {{start(strip.runs[0]), start(strip.runs[1])}, apart ? 2 : 1};
+}
+
 template <class Math, class Op>
 void project_few(const Op& op, const Input& input, const Worker& worker) {
-  const Range mine = worker.share(op.strips(DOT_STRIP));
-  if (mine.begin == mine.end) return;
   const i64 length = input.width, padded = padded_length<Math>(length);
   // Each thread norms the input for itself, which is cheaper than a barrier.
   auto* x = (typename Math::Operand*)worker.scratch(input.rows * padded / Math::DEPTH);
   for (i64 t = 0; t < input.rows; t++) read_row(input, t, x + t * padded, padded);
 
+  const i64 width = dot_strip_width(op, worker);
   Tile tile;
   tile.first_token = 0, tile.tokens = input.rows;
-  for (i64 s = mine.begin; s < mine.end; s++) {
-    const Strip strip = op.strip(s, DOT_STRIP);
+  worker.balance(op.strips(width), [&](i64 index) {
+    const Strip strip = op.strip(index, width);
     for (i64 r = 0; r < strip.run_count; r++) {
       dots<Math>(weights_of<Math>(strip.runs[r], length), strip.width, length, x, input.rows, tile.values[r][0],
                  MAX_STRIP);
     }
     op.finish(strip, tile);
-  }
+  });
 }
 
 template <class Math, class Op>

@@ -60,6 +60,10 @@ struct Qkv {
 
 }  // namespace
 
+Preview preview(const QkvArgs& args, const Worker& worker) {
+  return preview_strips(Qkv{args}, args.input, args.dtype, worker);
+}
+
 void run(const QkvArgs& args, const Worker& worker) { project(Qkv{args}, args.input, args.dtype, worker); }
 
 }  // namespace zoo

@@ -15,18 +15,56 @@
 namespace zoo {
 namespace {
 
+i64 op_of(const void* args) { return *(const i64*)args; }
+
+// Decoding is bound by memory, so a thread that has to wait fetches the weights that it will need next.
+class ReadAhead {
+ public:
+  // Call after op `done`.
+  void aim(const void* const* ops, i64 done, i64 count, const Worker& worker) {
+    if (target_ > done) return;
+    preview_ = {}, fetched_ = 0;
+    for (target_ = done + 1; target_ < count; target_++) {
+      const void* args = ops[target_];
+      if (op_of(args) == OP_LINEAR) return void(preview_ = preview(*(const LinearArgs*)args, worker));
+      if (op_of(args) == OP_QKV) return void(preview_ = preview(*(const QkvArgs*)args, worker));
+    }
+  }
+
+  // False once there is nothing more to fetch.
+  bool fetch_some() {
+    if (preview_.count == 0 || fetched_ * preview_.count >= LIMIT) return false;
+    for (i64 stream = 0; stream < preview_.count; stream++) {
+      for (i64 byte = 0; byte < BURST; byte += CACHE_LINE) prefetch_to_l2(preview_.starts[stream] + fetched_ + byte);
+    }
+    fetched_ += BURST;
+    return true;
+  }
+
+  // Gives the memory system something to do while the next op sets itself up.
+  void fetch_start() {
+    for (i64 byte = 0; byte < START; byte += BURST) fetch_some();
+  }
+
+ private:
+  static constexpr i64 BURST = 512, START = 4096, LIMIT = 256 << 10;
+  Preview preview_;
+  i64 target_ = 0, fetched_ = 0;
+};
+
 // OpenMP's barrier makes a system call each time, and a decode step has five barriers a layer.
 class Barrier {
  public:
-  void wait(i64 team_size) {
+  void wait(i64 team_size, ReadAhead& ahead) {
     const i64 round = round_.load(std::memory_order_relaxed);
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == team_size) {
       arrived_.store(0, std::memory_order_relaxed);
       round_.store(round + 1, std::memory_order_release);
       return;
     }
-    for (i64 spins = 0; round_.load(std::memory_order_acquire) == round; spins++) {
-      if (spins < PATIENCE) {
+    for (i64 spins = 0; round_.load(std::memory_order_acquire) == round;) {
+      if (ahead.fetch_some()) continue;
+      if (spins++ < PATIENCE) {
         relax();
       } else {
         std::this_thread::yield();  // the thread that we wait for may need this core
@@ -50,7 +88,7 @@ class Barrier {
 };
 
 void dispatch(const void* args, const Worker& worker) {
-  switch (*(const i64*)args) {
+  switch (op_of(args)) {
     case OP_EMBED: return run(*(const EmbedArgs*)args, worker);
     case OP_NORM: return run(*(const NormArgs*)args, worker);
     case OP_ROPE_TABLE: return run(*(const RopeTableArgs*)args, worker);
@@ -58,16 +96,19 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_QKV: return run(*(const QkvArgs*)args, worker);
     case OP_ATTENTION: return run(*(const AttentionArgs*)args, worker);
     case OP_SAMPLE: return run(*(const SampleArgs*)args, worker);
+    case OP_ADVANCE: return run(*(const AdvanceArgs*)args, worker);
+    case OP_READ: return run(*(const ReadArgs*)args, worker);
   }
 }
 
 template <class Body>
-void in_team([[maybe_unused]] i64 threads, Body body) {
+void in_team(i64 threads, Body body) {
+  const auto backlogs = std::make_unique<Backlog[]>(threads);
 #if defined(_OPENMP)
 #pragma omp parallel num_threads(threads)
-  body(Worker{omp_get_thread_num(), omp_get_num_threads()});
+  body(Worker{omp_get_thread_num(), omp_get_num_threads(), backlogs.get()});
 #else
-  body(Worker{0, 1});
+  body(Worker{0, 1, backlogs.get()});
 #endif
 }
 
@@ -95,8 +136,14 @@ ZOO_EXPORT i64 zoo_run(const void* const* ops, i64 count, i64 threads) {
   Barrier barrier;
   std::atomic<bool> failed{false};
   in_team(threads, [&](const Worker& worker) {
+    ReadAhead ahead;
     for (i64 i = 0; i < count; i++) {
-      if (i > 0) barrier.wait(worker.team_size);
+      if (i > 0) {
+        ahead.aim(ops, i - 1, count, worker);
+        barrier.wait(worker.team_size, ahead);
+        ahead.fetch_start();
+      }
+      if (i + 2 < count) prefetch(ops[i + 2], sizeof(QkvArgs));  // the weights have pushed it out of the caches
       try {
         if (!failed.load(std::memory_order_relaxed)) dispatch(ops[i], worker);
       } catch (const std::bad_alloc&) {

@@ -1,4 +1,4 @@
-// The ops that treat each row alone: embedding, norm and the RoPE table.
+// The ops that treat each row alone: embedding, norm, the RoPE table, and moving on to the next token.
 #include "norm.h"
 #include "worker.h"
 
@@ -37,6 +37,12 @@ void run(const RopeTableArgs& args, const Worker& worker) {
       out[args.pairs + i] = std::sin(angle) * float(args.scale);
     }
   }
+}
+
+void run(const AdvanceArgs& args, const Worker& worker) {
+  if (worker.index != 0) return;
+  for (i64 row = 0; row < args.batch; row++) args.positions[row]++;
+  args.cache->past++;
 }
 
 }  // namespace zoo

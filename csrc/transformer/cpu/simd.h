@@ -172,7 +172,12 @@ ZOO_INLINE void store_as(i64 dtype, void* data, i64 index, Vec x, i64 left) {
 }
 
 // An address, not a pointer: prefetching runs past the end of an array, which never faults.
-ZOO_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+ZOO_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address); }
+ZOO_INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
+
+inline void prefetch(const void* data, i64 bytes) {
+  for (i64 byte = 0; byte < bytes; byte += CACHE_LINE) prefetch(uintptr_t(data) + byte);
+}
 
 // ---- Across lanes ----
 

@@ -1,6 +1,7 @@
 """The back end that runs the C++ kernels."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -50,12 +51,25 @@ class Recorder(NativeBackend):
         self.detail = backend.detail
         self.launches: list[ctypes.Structure] = []
         self.tensors: list[Tensor | None] = []
+        self._buffers: list[tuple[Tensor, weakref.ref[Tensor]]] = []
+
+    def empty(self, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Reuses the memory of results that were dropped, so that all layers share a few buffers that stay cached."""
+        for index, (memory, user) in enumerate(self._buffers):
+            if user() is None and memory.shape == (rows, width) and memory.dtype == dtype:
+                del self._buffers[index]
+                break
+        else:
+            memory = super().empty(like, rows, width, dtype)
+        result = memory.detach()
+        self._buffers.append((memory, weakref.ref(result)))
+        return result
 
     def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
         return False  # a call of torch cannot be replayed
 
     def address(self, tensor: Tensor | None) -> int | None:
-        self.tensors.append(tensor)
+        self.tensors.append(None if tensor is None else tensor.detach())
         return super().address(tensor)
 
     def launch(self, args: ctypes.Structure) -> None:

@@ -115,3 +115,7 @@ class ReferenceBackend:
 
     def sample(self, logits: Tensor, state: SampleState) -> None:
         sample(logits, state)
+
+    def advance(self, positions: Tensor, cache: CacheView) -> None:
+        positions.add_(1)
+        cache.past += 1

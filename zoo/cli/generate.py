@@ -1,0 +1,73 @@
+import os
+import sys
+from typing import Annotated, Any
+
+import torch
+import typer
+from transformers import AutoTokenizer, TextStreamer
+
+from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, require_generation
+from zoo.errors import InputError, LoadError
+from zoo.inference import init_inference
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to answer or continue; - reads standard input.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, help="0 keeps all tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1)] = None,
+    min_p: Annotated[float | None, typer.Option(min=0, max=1)] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(min=0.01)] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    chat: Annotated[bool, typer.Option(help="Apply the tokenizer's chat template, if it has one.")] = True,
+    system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Stream a model's answer. Any sampling option turns sampling on; with none, the model's own settings hold."""
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    loaded = init_inference(model, dtype=dtype, device=device, **source)
+    require_generation(loaded, model)
+    tokenizer = _load_tokenizer(model, source)
+    inputs = _encode(tokenizer, sys.stdin.read() if prompt == "-" else prompt, chat, system)
+
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    options: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
+    if options:
+        options = {"do_sample": False} if temperature == 0 else {"do_sample": True, **options}
+    if repetition_penalty is not None:
+        options["repetition_penalty"] = repetition_penalty
+    if loaded.generation_config.pad_token_id is None:
+        options["pad_token_id"] = tokenizer.eos_token_id
+    if seed is not None:
+        torch.manual_seed(seed)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    ids, mask = (inputs[name].to(loaded.device) for name in ("input_ids", "attention_mask"))
+    loaded.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, streamer=streamer, **options)
+
+
+def _load_tokenizer(name: str, source: dict[str, Any]) -> Any:
+    advice = "Save the tokenizer beside the model."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **source)
+    except (OSError, ValueError, TypeError) as error:
+        raise LoadError(f"Could not load the tokenizer of {name}: {error} {advice}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes up an empty one
+        raise LoadError(f"{name} has no tokenizer files. {advice}")
+    return tokenizer
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> Any:
+    if not prompt:
+        raise InputError("The prompt is empty. Pass some text.")
+    if not (chat and tokenizer.chat_template):
+        if system is not None:
+            raise InputError("--system needs a chat template, and none is in use. Put the text into the prompt.")
+        return tokenizer(prompt, return_tensors="pt")
+    messages = [{"role": "system", "content": system}] if system is not None else []
+    messages.append({"role": "user", "content": prompt})
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)

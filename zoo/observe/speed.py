@@ -1,0 +1,58 @@
+"""Times `generate`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Speed:
+    first_token_seconds: float
+    tokens_per_second: float  # after the first token, over the whole batch
+
+
+class _Clock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def time_generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Speed:
+    """Greedy unless `options` say otherwise. No token ends the run early."""
+    clock, options = _Clock(), {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, **options}
+    start = time.perf_counter()
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens, streamer=clock, **options)
+    _, first, *rest = clock.times  # the prompt is streamed too
+    return Speed(first - start, len(prompt) * len(rest) / (rest[-1] - first) if rest else 0.0)
+
+
+def interleaved(runs: dict[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Takes the runs in turn, after a warm-up round, so that a machine's slow spells hit all alike."""
+    results = [{name: run() for name, run in runs.items()} for _ in range(rounds + 1)][1:]
+    return {name: [result[name] for result in results] for name in runs}
+
+
+def median_speed(speeds: list[Speed]) -> Speed:
+    first, rate = zip(*((speed.first_token_seconds, speed.tokens_per_second) for speed in speeds), strict=True)
+    return Speed(statistics.median(first), statistics.median(rate))
+
+
+def bytes_per_step(model: Any) -> int:
+    """The weights that a decode step reads: all but the embedding tables, of which it reads one row."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables.discard(id(model.get_output_embeddings().weight))
+    return sum(parameter.nbytes for parameter in model.parameters() if id(parameter) not in tables)

@@ -1,0 +1,49 @@
+"""Memory on huge pages. Streaming weights through small ones spends much of its time on address translation."""
+
+import contextlib
+import ctypes
+import mmap
+import weakref
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+ALIGNMENT = 64
+HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
+
+
+class Arena(mmap.mmap):
+    """Hands out tensors one after another, and is unmapped with the last of them."""
+
+    addresses: range
+    used: int
+
+    @classmethod
+    def holding(cls, sizes: list[int]) -> "Arena":
+        total = sum(sizes) + ALIGNMENT * len(sizes) + HUGE_PAGE
+        arena = cls(-1, total, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError, AttributeError):  # a system without huge pages
+            arena.madvise(mmap.MADV_HUGEPAGE)
+        start = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
+        arena.addresses, arena.used = range(start, start + total), -start % HUGE_PAGE
+        _arenas.add(arena)
+        return arena
+
+    def empty(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        # Each tensor gets a storage of its own, so that nothing takes parameters for views of one another.
+        tensor = torch.frombuffer(self, dtype=dtype, count=shape.numel(), offset=self.used)
+        self.used += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+        return tensor.view(shape)
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+def is_in_arena(tensor: Tensor) -> bool:
+    return any(tensor.data_ptr() in arena.addresses for arena in list(_arenas))
+
+
+def return_freed_memory() -> None:
+    with contextlib.suppress(AttributeError):  # only glibc has this call
+        ctypes.CDLL(None).malloc_trim(0)
