@@ -133,9 +133,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     backend = select_backend(torch.device("cpu"))
     print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, zoo on {backend.detail}")
-    print(
-        f"torch {torch.__version__}, transformers {transformers.__version__}, llama-cpp-python {llama_cpp.__version__}"
-    )
+    print(", ".join(f"{library.__name__} {library.__version__}" for library in (torch, transformers, llama_cpp)))
     print(f"llama.cpp: {build_features()}\nMedians of {arguments.rounds} rounds, with their ranges.")
     meter = BandwidthMeter(backend)
     for name in arguments.models:

@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import zoo
+from zoo.ops.cpu.memory import return_freed_memory
 
 
 def resident() -> int:
@@ -28,7 +29,7 @@ def main(name: str, dtype: str) -> None:
     config = AutoConfig.from_pretrained(name)
     config.update({"num_hidden_layers": 1, "vocab_size": 256, "bos_token_id": 1, "eos_token_id": 1})
     AutoModelForCausalLM.from_config(config, dtype=dtype).eval().generate(prompt, **options)
-    zoo.ops.cpu.memory.return_freed_memory()
+    return_freed_memory()
 
     before = resident()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)

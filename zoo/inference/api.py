@@ -27,7 +27,7 @@ DTYPE_NAMES = {
 
 
 def init_inference(
-    model: nn.Module | str | os.PathLike[str],
+    model: Any,
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,

@@ -24,8 +24,6 @@ from zoo.inference.step import borrow_step
 from zoo.inject.injection import Binding, Fallback, injection_of
 from zoo.inject.install import backbone_of
 
-LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep", "use_cache", compat.CACHE}
-
 
 def checked_generate(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Refuses bad prompts before transformers trips over them."""
@@ -92,7 +90,7 @@ def fused_sample(
 
 def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
     """If not, transformers' loop runs, and each `forward` in it decides for itself whether it is fused."""
-    others = (value for name, value in arguments.items() if name not in LOOP_ARGUMENTS)
+    others = (value for name, value in arguments.items() if name not in compat.LOOP_ARGUMENTS)
     mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
     return (
         bool(arguments.get("use_cache"))

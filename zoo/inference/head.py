@@ -17,9 +17,8 @@ from zoo.inject.watch import find_obstacle, is_patched
 def fused_head(original: Callable[..., Tensor], head: nn.Linear, /, input: Tensor) -> Tensor:
     """With frozen weights, torch copies the whole matrix for a slice such as `hidden[:, -1:]`."""
     injection = None if torch.compiler.is_compiling() else vars(head).get(SHARED_INJECTION)
-    binding = injection and injection.binding
-    linear = binding and _as_linear(head, binding)
-    if not linear or not _is_plain_input(input, head):
+    binding = None if injection is None else injection.binding
+    if binding is None or (linear := _as_linear(head, binding)) is None or not _is_plain_input(input, head):
         return original(head, input)
     with ops.using(binding.backend):
         logits = ops.linear(input.reshape(-1, input.shape[-1]).contiguous(), linear, dtype=input.dtype)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops
 def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> str | None:
     ids, mask, positions, extra = _inputs(policy, backbone, stack)
     calls, last_hidden = _run_original(backbone, policy.blocks, input_ids=ids, attention_mask=mask.long(), **extra)
-    if [call.module for call in calls] != list(backbone.get_submodule(policy.blocks)):
+    if [call.module for call in calls] != list(attrgetter(policy.blocks)(backbone)):
         return "order of blocks"
     real = mask.flatten()
     if not last_hidden.flatten(0, 1)[real].isfinite().all():

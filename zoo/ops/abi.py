@@ -2,18 +2,17 @@
 
 import ctypes
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-import zoo
-
 
 def find_native(name: str) -> Path | None:
     """A file that the build installed. An editable install keeps them apart from the Python source."""
-    installed = [Path(root) / "_native" / name for root in zoo.__path__]
+    installed = [Path(root) / "_native" / name for root in sys.modules["zoo"].__path__]
     checkout = Path(__file__).parents[2] / "csrc" / "transformer" / name
     return next((path for path in [*installed, checkout] if path.exists()), None)
 

@@ -1,9 +1,13 @@
 """The definition of `ops.sample`. The filters are transformers', in its order; tokens that tie share one fate."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from zoo.ops.state import FINISHED, INVALID, RUNNING, SampleSettings, SampleState
+
+LEAST_WEIGHT = math.exp(-87)  # float32 has no full precision below this
 
 
 def sample(logits: Tensor, state: SampleState) -> None:
@@ -36,7 +40,7 @@ def weights(scores: Tensor, settings: SampleSettings) -> Tensor:
         mass = weight.gather(1, order).cumsum(-1)
         last = (mass < settings.top_p * mass[:, -1:]).sum(-1, keepdim=True)
         weight = weight * (scores >= ranked.gather(1, last))
-    return weight * (weight >= settings.min_p)
+    return weight * (weight >= max(settings.min_p, LEAST_WEIGHT))
 
 
 def draw(weight: Tensor, uniform: Tensor) -> Tensor:

@@ -1,0 +1,74 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import transformers as hf
+from typer.testing import CliRunner
+
+import zoo
+from tests.models import tiny
+from zoo.cli import app
+from zoo.ops.cpu import CpuBackend
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = tiny(vocab_size=len(tokenizer))
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+    return folder, model, tokenizer
+
+
+def run(*arguments, input=None):
+    result = CliRunner().invoke(app, list(map(str, arguments)), input=input, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_generate_applies_the_chat_template(chat_model):
+    folder, model, tokenizer = chat_model
+
+    def answer(text):
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        return tokenizer.decode(model.generate(ids, max_new_tokens=9)[0, -9:], skip_special_tokens=True) + "\n"
+
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    templated = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert run("generate", folder, "Hi", "--max-new-tokens", 9, "--system", "Be brief.") == answer(templated)
+    assert run("generate", folder, "-", "--max-new-tokens", 9, "--no-chat", input="Hi") == answer("Hi")
+
+
+def test_generate_samples_repeatably(chat_model):
+    a, b, c = (run("generate", chat_model[0], "Hi", "--top-p", 0.9, "--seed", seed) for seed in (1, 1, 2))
+    assert a == b != c
+
+
+def test_generate_needs_a_tokenizer_and_a_language_model(tmp_path):
+    tiny("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(zoo.ZooError, match="tokenizer"):
+        run("generate", tmp_path, "Hi")
+    tiny("gpt2", hf.AutoModel).save_pretrained(tmp_path)
+    with pytest.raises(zoo.ZooError, match="cannot generate"):
+        run("generate", tmp_path, "Hi")
+
+
+def test_bench(chat_model):
+    output = run("bench", chat_model[0], "--new-tokens", 4, "--rounds", 1)
+    for pattern in ("LlamaContainer", r"zoo +\d+\.\d +\d+ ms", r"transformers +\d+\.\d", r"\d+% of the"):
+        assert re.search(pattern, output), output
+
+
+def test_doctor(monkeypatch):
+    assert re.search(r"cpu back end.*\n +self-test +passed", run("doctor"))
+    monkeypatch.setattr(CpuBackend, "attention", lambda self, query, *rest: query)
+    result = CliRunner().invoke(app, ["doctor"])
+    assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
+
+
+def test_an_error_is_one_line(tmp_path):
+    result = subprocess.run([sys.executable, "-m", "zoo", "generate", tmp_path, "Hi"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch(r"zoo: There is no .*config.json.*\n", result.stderr)

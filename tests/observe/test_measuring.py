@@ -1,0 +1,27 @@
+import itertools
+
+import torch
+
+from tests.models import pair, prompt, tiny
+from zoo.observe import memory, speed
+
+
+def test_a_containers_limit_counts(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert memory.available_bytes(torch.device("cpu")) == 700
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.available_bytes(torch.device("cpu")) > 1 << 20
+
+
+def test_the_prompts_time_is_not_in_the_decode_rate(monkeypatch):
+    _, model = pair()
+    clock = itertools.chain([0, 1, 10], itertools.count(12, 2))  # start, prompt streamed, first token, the others
+    monkeypatch.setattr(speed, "time", type("Time", (), {"perf_counter": lambda: next(clock)}))
+    assert speed.time_generate(model, prompt(3, 4), 5) == speed.Speed(first_token_seconds=10, tokens_per_second=1.5)
+
+
+def test_a_step_reads_a_tied_table_but_no_other():
+    model = tiny("gpt2")
+    assert speed.bytes_per_step(model) == 4 * model.num_parameters() - model.transformer.wpe.weight.nbytes
