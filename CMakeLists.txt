@@ -7,6 +7,7 @@ project(zoo LANGUAGES NONE)
 option(ZOO_SANITIZE "Build the kernels with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 set(destination zoo/_native)
 install(FILES csrc/transformer/ops.h DESTINATION ${destination})
+install(DIRECTORY csrc/transformer/cuda DESTINATION ${destination})  # compiled on the user's machine, at first use
 
 include(CheckLanguage)
 check_language(CXX)

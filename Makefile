@@ -4,15 +4,18 @@ BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find csrc -type f)
+FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tests/cuda/executor/*.h)
+SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-full lint format test-sanitized test-oldest bench notebooks
+.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
 	$(BIN)/zoo bench $(DEMO_MODEL)
 
-test: lint test-sanitized
-	$(BIN)/pytest -q
+test: lint test-sanitized test-cuda
+	$(BIN)/pytest -q --ignore tests/cuda
 
 test-full: test test-oldest .venv/.extra-bench .venv/.extra-notebooks
 	$(BIN)/pytest -q -m slow
@@ -20,21 +23,33 @@ test-full: test test-oldest .venv/.extra-bench .venv/.extra-notebooks
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
 format: .venv/.extra-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 # The op tests again, on kernels built with AddressSanitizer and UndefinedBehaviorSanitizer.
 test-sanitized: .venv/.extra-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja -DZOO_SANITIZE=ON --log-level=WARNING
 	$(BIN)/cmake --build build/sanitized
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernels build/sanitized tests/ops tests/graph
+	$(SANITIZED_PYTEST) --kernels build/sanitized tests/ops tests/graph
+
+# Needs no GPU: the CUDA source runs on the executor, and is compiled for real cards with NVRTC.
+test-cuda: .venv/.extra-dev
+	$(SANITIZED_PYTEST) --sanitize tests/cuda/test_kernels.py
+	$(BIN)/pytest -q tests/cuda --ignore tests/cuda/test_kernels.py
+
+# Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
+ON_GPU := tests/cuda/test_kernels.py tests/cuda/test_models.py tests/cuda/test_flash.py
+test-gpu:
+	$(PYTHON) -m pytest -q --gpu $(ON_GPU)
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k each_form
+	compute-sanitizer --tool racecheck --error-exitcode 1 $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k 'each_form or every_filter'
 
 test-oldest: .venv-oldest/.zoo
 	$(OLDEST)/pytest -q

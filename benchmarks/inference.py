@@ -7,13 +7,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import llama_cpp
 import torch
 import transformers
 from llama_cpp_peer import LlamaCpp, build_features, write_gguf
+from results import Result, ratios
 from transformers import AutoModelForCausalLM
 
 import zoo
@@ -24,26 +24,6 @@ from zoo.ops.cpu.bandwidth import BandwidthMeter
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 PROMPT, NEW, PREFILL = 32, 128, 512
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0, "temperature": 1.0}  # no top-k to narrow the search
-
-
-@dataclass
-class Result:
-    name: str
-    values: list[float]
-    target: float | None = None
-    at_most: bool = False
-
-    def __str__(self) -> str:
-        median = statistics.median(self.values)
-        line = f"  {self.name:<44}{median:>9.2f}  ({min(self.values):.2f} to {max(self.values):.2f})"
-        if self.target is None:
-            return line
-        met = median <= self.target if self.at_most else median >= self.target
-        return f"{line:<78}target {'<=' if self.at_most else '>='} {self.target:<5} {'met' if met else 'MISSED'}"
-
-
-def ratios(a: list[float], b: list[float]) -> list[float]:
-    return [x / y for x, y in zip(a, b, strict=True)]
 
 
 def load_pair(name: str, dtype: torch.dtype) -> tuple[torch.nn.Module, torch.nn.Module]:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -17,15 +18,20 @@ transformers.logging.disable_progress_bar()
 
 def pytest_addoption(parser):
     parser.addoption("--kernels", type=Path, help="load the CPU kernels from this build folder")
+    parser.addoption("--sanitize", action="store_true", help="build the executor's kernels with the sanitizers")
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU")
 
 
 def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if folder := config.getoption("--kernels"):
         library.library_path = lambda isa: next(folder.resolve().glob(f"libzoo_cpu_{isa}.so"), None)
 
 
 def pytest_generate_tests(metafunc):
-    assert "portable" in library.usable_isas(), "the CPU kernels were not built"
+    if {"isa", "target"} & set(metafunc.fixturenames):
+        assert "portable" in library.usable_isas(), "the CPU kernels were not built"
     if "isa" in metafunc.fixturenames:
         metafunc.parametrize("isa", library.usable_isas())
     if "target" in metafunc.fixturenames:
@@ -43,8 +49,7 @@ def target(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def same_start(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def same_start():
     threads = torch.get_num_threads()
     torch.manual_seed(0)
     yield

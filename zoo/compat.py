@@ -7,10 +7,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs
 
 # transformers 5.27 renamed the argument and the output field, and still takes the old name.
@@ -42,6 +44,10 @@ def attention_implementation(config: Any) -> str:
     return config._attn_implementation or "eager"
 
 
+def attention_function(config: Any) -> Callable[..., Any] | None:
+    return ALL_ATTENTION_FUNCTIONS.get(attention_implementation(config))
+
+
 def has_user_hooks(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     # transformers installs its own to collect hidden states, and never removes them.
@@ -57,11 +63,19 @@ def ambient_mode(device: torch.device) -> str | None:
     """Names a torch setting, active in this thread, that needs the original operations."""
     if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
         return "a torch.jit or torch.func transform is active"
+    if torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        return "a dispatch mode or forward-mode differentiation is active"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global module hook is set"
     return None
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors view this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
 
 
 def is_plain_cache(cache: Any) -> bool:
@@ -110,9 +124,22 @@ def rope_frequencies(rotary: Any) -> tuple[int | None, Callable[[int], Tensor]]:
     return limit, at
 
 
-def prefill(model: GenerationMixin, input_ids: Tensor, config: GenerationConfig, arguments: dict[str, Any]) -> Tensor:
-    """Runs the prompt as `generate` does, and returns each row's last logits."""
-    return model._prefill(input_ids, config, arguments, is_first_iteration=not config.is_assistant).logits[:, -1]
+class ForwardSteps:
+    """Calls a model as transformers' own loop does. Each method returns the rows' last logits."""
+
+    def __init__(self, model: GenerationMixin, config: GenerationConfig, arguments: dict[str, Any]) -> None:
+        self._model, self._config, self._arguments = model, config, arguments
+
+    def prefill(self, input_ids: Tensor) -> Tensor:
+        is_first = not self._config.is_assistant
+        self._outputs = self._model._prefill(input_ids, self._config, self._arguments, is_first_iteration=is_first)
+        return self._outputs.logits[:, -1]
+
+    def step(self, sequences: Tensor) -> Tensor:
+        self._arguments = self._model._update_model_kwargs_for_generation(self._outputs, self._arguments)
+        inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self._arguments)
+        self._outputs = self._model(**inputs, return_dict=True)
+        return self._outputs.logits[:, -1]
 
 
 def pad_token(config: GenerationConfig) -> int | None:

@@ -36,6 +36,14 @@ class NumericalError(ZooError, RuntimeError):
     """The model produced scores from which no token can be picked."""
 
 
+class KernelError(ZooError, RuntimeError):
+    """A CUDA kernel did not compile, load or launch."""
+
+
+class GraphError(ZooError, RuntimeError):
+    """A CUDA graph could not be captured, or its replay was wrong."""
+
+
 class ZooWarning(UserWarning):
     """Results are right, but come by a slower path than was asked for."""
 

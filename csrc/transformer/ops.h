@@ -24,6 +24,7 @@ struct Input {
   const void* norm_bias;    // optional
   i64 norm_dtype;
   double eps;
+  float* normed;  // optional, CUDA only: a projection also writes the normed rows here
 };
 
 struct Projection {
@@ -43,10 +44,11 @@ struct Heads {
 
 // Read through a pointer at run time, so that one recording serves any cache at any length.
 struct CacheState {
-  void* data;        // [layers, 2, batch, kv_heads, capacity, head_dim]
+  void* data;        // [layers, 2, sequences, kv_heads, capacity, head_dim]
   i64 layer_stride;  // in elements; 0 when nothing is kept and all layers share one slot
+  i64 sequences;     // the batch that it holds. On a GPU a call may have more rows, to fill up a graph
   i64 capacity;
-  const int* key_positions;  // optional [batch, capacity]: -1 for padding, else the count of real keys before
+  const int* key_positions;  // optional [sequences, capacity]: -1 for padding, else the count of real keys before
   i64 past;                  // keys stored before this call
 };
 
@@ -123,6 +125,8 @@ struct AttentionArgs {
   i64 window;              // 0 for none
   i64 average_when_blind;  // a query that sees no key gets the mean of all values, not zeros
   void* out;
+  i64 splits;       // CUDA only: the keys are shared out over this many blocks,
+  float* partials;  // whose results meet here
 };
 
 // Read at run time too, so that other settings need no other recording.
@@ -148,6 +152,7 @@ struct SampleArgs {
   unsigned char* seen;         // [batch, vocab]: 1 where the penalty applies; updated
   unsigned char* status;       // [batch] of RowStatus; updated
   i64* tokens;                 // [batch]
+  float* scores;               // CUDA only: [batch, vocab] of working memory
 };
 
 struct AdvanceArgs {

@@ -37,6 +37,14 @@ def test_appending_copies_nothing_until_the_cache_is_full():
     assert_close(logits, plain(ids).logits[:, -1:])
 
 
+def test_the_spare_room_holds_no_old_data():
+    _, model = pair()
+    leftovers = [torch.full((2 * 2 * 2 * 133 * 8,), torch.nan) for _ in range(8)]
+    del leftovers
+    keys = model(prompt(1, 5))[compat.CACHE].layers[0].keys
+    assert torch.empty(0).set_(keys.untyped_storage()).count_nonzero() == 2 * 2 * keys.numel()
+
+
 def test_cropping_leaves_tensors_that_were_handed_out_alone():
     (plain, model), ids, cache = pair(), prompt(1, 8), hf.DynamicCache()
     feed(model, torch.cat([ids[:, :5], prompt(1, 3)], 1), cache)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from tests.models import assert_close, assert_fused, assert_same_tokens, prompt, tiny
+from zoo.ops.cpu.memory import is_in_arena
 
 
 @pytest.mark.parametrize("auto", [hf.AutoModelForCausalLM, hf.AutoModel, hf.AutoModelForTokenClassification])
@@ -31,6 +32,7 @@ def test_weights_outlive_their_file(tmp_path):
     plain = tiny(vocab_size=20000)
     plain.save_pretrained(tmp_path)
     model = zoo.init_inference(tmp_path)
+    assert all(map(is_in_arena, model.parameters()))
     os.truncate(tmp_path / "model.safetensors", 0)
     assert_same_tokens(plain, model, prompt(1, 5))
 

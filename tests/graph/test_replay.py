@@ -71,7 +71,7 @@ def test_recordings_are_bounded_and_hold_no_cache():
         model.generate(prompt(batch, 2), max_new_tokens=2)
     steps = injection_of(model.model).binding.steps
     assert len(steps) == MAX_IDLE
-    assert not any(hasattr(step.cache, "storage") for _, step in steps._idle)
+    assert not any(hasattr(step.buffers.cache, "storage") for _, step in steps._idle)
 
 
 def test_a_pool_lends_to_one_caller_at_a_time_and_drops_what_failed():

@@ -1,6 +1,8 @@
 import pytest
 import torch
 import transformers as hf
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import zoo
 from tests.models import FAMILIES, assert_close, assert_fell_back, assert_fused, left_padded, pair, prompt
@@ -19,8 +21,8 @@ def compare(plain, model, *args, **kwargs):
 @families
 def test_the_original_blocks_do_not_run(family, monkeypatch):
     _, model = pair(family)
-    block = model.get_submodule(next(iter(zoo.report(model).fused)))
-    monkeypatch.setattr(type(block), "forward", None)
+    for owner, name in ((torch.nn.functional, "linear"), (torch, "addmm")):  # what Linear and Conv1D call
+        monkeypatch.setattr(owner, name, None)
     assert model(prompt(1, 4)).logits.isfinite().all()
     assert model.generate(prompt(1, 4), max_new_tokens=3).shape == (1, 7)
 
@@ -128,6 +130,19 @@ def test_autocast():
     with torch.autocast("cpu"):
         compare(plain, model, prompt(1, 4))
     assert_fell_back(model, "autocast")
+
+
+def test_dispatch_modes_and_forward_differentiation():
+    (plain, model), ids, found = pair(attn_implementation="eager"), prompt(1, 4), []
+    embeds, direction = torch.randn(2, 1, 4, 48)
+    for m in (plain, model):
+        with FlopCounterMode(display=False) as counter:
+            m(ids)
+        with forward_ad.dual_level():
+            logits = m(inputs_embeds=forward_ad.make_dual(embeds, direction)).logits
+            found.append((counter.get_total_flops(), forward_ad.unpack_dual(logits).tangent.tolist()))
+    assert found[0] == found[1]
+    assert_fell_back(model, "dispatch mode")
 
 
 def test_torch_compile_traces_the_original():

@@ -1,10 +1,13 @@
 """Whatever a user does to an injected model has the effect that it has on a plain one."""
 
+import functools
+
 import pytest
 import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import zoo
 from tests.models import assert_close, assert_fell_back, assert_fused, assert_same_tokens, pair, prompt, tiny
@@ -156,6 +159,82 @@ def test_a_subclass_keeps_its_own_forward():
     plain, model = pair("llama", Contrary)
     assert_same_tokens(plain, model, IDS)
     assert zoo.report(model).fallbacks == {"the model has its own forward": 1}
+
+
+@pytest.mark.filterwarnings("ignore::zoo.errors.ZooWarning")
+@pytest.mark.parametrize("owner", ["LlamaMLP", "LlamaForCausalLM", "rotate_half", "sdpa"])
+def test_patches_of_transformers_itself(owner, monkeypatch):
+    plain, model = used_pair()
+    before = plain(IDS).logits
+    if owner == "rotate_half":
+        monkeypatch.setattr(modeling_llama, owner, torch.neg)
+    elif owner == "sdpa":
+        monkeypatch.setitem(
+            hf.AttentionInterface._global_mapping, owner, lambda _, q, *a, **k: (q.transpose(1, 2), None)
+        )
+    else:
+        cls = getattr(modeling_llama, owner)
+        forward = cls.forward
+
+        @functools.wraps(forward)
+        def patch(self, *args, **kwargs):
+            output = forward(self, *args, **kwargs)
+            getattr(output, "logits", output).neg_()
+            return output
+
+        monkeypatch.setattr(cls, "forward", patch)
+    assert not torch.allclose(plain(IDS).logits, before, atol=0.1)
+    assert_close(model(IDS).logits, plain(IDS).logits)
+    assert_same_tokens(plain, model, IDS)
+    assert zoo.report(model).fallbacks
+
+
+def test_callbacks_may_change_the_model_and_the_tokens_and_see_the_cache():
+    def run(model):
+        cache, lengths = hf.DynamicCache(), []
+
+        def meddle(input_ids, scores):
+            lengths.append(cache.get_seq_length())
+            if len(lengths) == 2:
+                input_ids[:, -1] = 50
+            if len(lengths) == 4:
+                mlp(model).register_forward_hook(doubled)
+            return torch.zeros(1, dtype=torch.bool)
+
+        return model.generate(
+            IDS, max_new_tokens=9, stopping_criteria=[meddle], past_key_values=cache
+        ).tolist(), lengths
+
+    plain, model = used_pair()
+    assert run(model) == run(plain)
+    assert zoo.report(model).fallbacks == {"a hook is set on layers.1.mlp": 5}
+
+
+def test_a_state_dict_that_the_user_holds_stays_the_models():
+    plain, model = pair(vocab_size=20000)
+    held = [m.half().float().state_dict() for m in (plain, model)]
+    model(IDS)
+    for state in held:
+        state["model.embed_tokens.weight"].neg_()
+    assert_close(model(IDS).logits, plain(IDS).logits)
+    assert_fused(model)
+
+
+def test_a_subclass_keeps_its_own_generate():
+    class Chat(hf.LlamaForCausalLM):
+        def generate(self, text):
+            return super().generate(torch.tensor([list(map(ord, text))]), max_new_tokens=5).tolist()
+
+    plain, model = pair("llama", Chat)
+    assert model.generate("HI") == plain.generate("HI")
+    assert_fused(model)
+
+
+def test_revert_leaves_an_adapters_frozen_weights_frozen():
+    model = get_peft_model(zoo.init_inference(tiny()), LoraConfig()).train()
+    zoo.revert(model)
+    assert all(parameter.requires_grad == ("lora" in name) for name, parameter in model.named_parameters())
+    assert all(module.training for module in model.modules())
 
 
 def with_lora(model):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import multiprocessing
 import pickle
 import weakref
 
@@ -25,7 +26,7 @@ from tests.models import (
     widen,
 )
 from zoo.errors import ZooWarning
-from zoo.ops.cpu.memory import is_in_arena
+from zoo.ops.cpu.memory import _arenas, is_in_arena
 
 families = pytest.mark.parametrize("family", FAMILIES)
 LARGE_GPT2 = {"vocab_size": 20000}  # large enough for huge pages
@@ -63,7 +64,8 @@ def test_revert_restores_all_and_another_model_never_changes(family):
         return modules, [(p.requires_grad, p.stride()) for p in model.parameters()]
 
     before, expected, methods = state(), other(ids).logits, dict(vars(type(other.base_model)))
-    zoo.init_inference(zoo.init_inference(model))  # twice is once
+    zoo.init_inference(model.base_model)
+    zoo.init_inference(zoo.init_inference(model))  # again changes nothing
     assert_fused(model)
     assert torch.equal(other(ids).logits, expected)
     assert vars(type(other.base_model)) == methods
@@ -114,8 +116,6 @@ def test_to(family):
 
 
 def test_weights_move_to_huge_pages_and_are_freed_without_a_collection():
-    from zoo.ops.cpu.memory import _arenas
-
     gc.collect()
     gc.disable()
     try:
@@ -138,6 +138,31 @@ def test_weights_move_to_huge_pages_and_are_freed_without_a_collection():
 def test_a_new_instance_of_the_injected_class_is_plain():
     plain, model = pair()
     assert_same_tokens(plain, widen(type(model)(model.config)), prompt(1, 4))
+
+
+def test_a_class_that_is_put_on_top_survives_a_copy():
+    _, model = pair()
+    model.__class__ = type("OnTop", (type(model),), {})
+    assert type(copy.deepcopy(model)).__name__ == "OnTop"
+
+
+def test_a_cast_in_inference_mode_can_still_train():
+    model, ids = tiny(), prompt(1, 4)
+    with torch.inference_mode():
+        zoo.init_inference(model, dtype="bf16")
+    zoo.revert(model)(ids, labels=ids).loss.backward()
+    assert model.lm_head.weight.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_generate():
+    torch.set_num_threads(2)
+    plain, model = pair()
+    child = multiprocessing.get_context("fork").Process(target=assert_same_tokens, args=(plain, model, prompt(1, 4)))
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def unknown_model():

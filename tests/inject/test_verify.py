@@ -1,5 +1,7 @@
 """What zoo cannot prove equal stays on the original code."""
 
+import functools
+
 import pytest
 import torch
 import transformers as hf
@@ -10,6 +12,14 @@ import zoo
 from tests.models import assert_fused, prompt, tiny
 from zoo.errors import ZooWarning
 from zoo.ops.cpu import CpuBackend
+from zoo.policies import GPT2Policy
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """With policies from this package, its patches count as the architecture's own code, and reach the probe."""
+    policies = {"gpt2": type("Own", (GPT2Policy,), {"__module__": __name__})}
+    monkeypatch.setattr("zoo.policies.registry._registered", policies)
 
 
 def assert_left_alone(model, reason):
@@ -28,7 +38,7 @@ def assert_left_alone(model, reason):
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (torch.float16, 1.02), (torch.bfloat16, 1.15)])
-def test_the_probe_notices_a_changed_block(monkeypatch, dtype, factor):
+def test_the_probe_notices_a_changed_block(trusted, monkeypatch, dtype, factor):
     forward = modeling_gpt2.GPT2MLP.forward
     monkeypatch.setattr(modeling_gpt2.GPT2MLP, "forward", lambda self, x: forward(self, x) * factor)
     assert_left_alone(tiny("gpt2").to(dtype), "the probe found that the fused block h.0")
@@ -78,6 +88,22 @@ def test_a_subclass_is_refused_even_where_a_probe_would_pass():
 )
 def test_configs_that_are_not_implemented(variant, options, reason):
     assert_left_alone(tiny(variant, **options), reason)
+
+
+def test_a_patched_class_is_refused_even_where_a_probe_would_pass(monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+    patch = functools.wraps(forward)(lambda self, x: forward(self, x).clamp(-1e4, 1e4))
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", patch)
+    assert_left_alone(tiny(), "the forward of LlamaMLP")
+
+
+def test_bidirectional_attention_and_blocks_out_of_order():
+    model = tiny()
+    model.model.layers[1].self_attn.is_causal = False
+    assert_left_alone(model, "layers.1.self_attn has causal attention turned off")
+    model = tiny()
+    model.model.layers = model.model.layers[::-1].eval()
+    assert_left_alone(model, "layer_idx 1")
 
 
 def test_a_users_attention_function():

@@ -12,19 +12,21 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 import zoo
 from tests.models import (
     FAMILIES,
+    HALVES,
     VARIANTS,
     assert_close,
     assert_fused,
     assert_same_tokens,
+    check_half_precision,
     fuse,
     left_padded,
+    load_real,
     pair,
     prompt,
+    step_logits,
     tiny,
 )
 from zoo.policies.bloom import alibi_slopes
-
-HALVES = [torch.bfloat16, torch.float16]
 
 
 def check_variant(variant, **overrides):
@@ -35,27 +37,6 @@ def check_variant(variant, **overrides):
         assert_close(model(**inputs).logits, plain(**inputs).logits)
     assert_fused(model)
     return model
-
-
-def step_logits(model, ids, prefix):
-    """The logits of a prompt, and then of one token at a time."""
-    cache = hf.DynamicCache()
-    pieces = [ids[:, :prefix], *ids[:, prefix:].split(1, 1)]
-    return torch.cat([model(piece, past_key_values=cache).logits for piece in pieces], 1).float()
-
-
-@torch.no_grad()
-def check_half_precision(exact, dtype, ids, prefix):
-    """Against float32, zoo may err at most 1.5 times as much as transformers does in the same dtype."""
-    plain = copy.deepcopy(exact)
-    for parameter in plain.parameters():  # as from_pretrained casts: RoPE's frequencies stay float32
-        parameter.data = parameter.data.to(dtype)
-    model, expected = fuse(exact, dtype=dtype), exact(ids).logits
-    ours, theirs = ((step_logits(m, ids, prefix) - expected).abs() for m in (model, plain))
-    for part in (slice(None, prefix), slice(prefix, None)):
-        assert ours[:, part].mean() <= 1.5 * theirs[:, part].mean()
-    assert ours.max() <= 1.5 * theirs.max()
-    assert_fused(model)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -149,15 +130,6 @@ def test_gpt2_double_heads_with_token_types():
 
 
 REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-TEXT = (
-    "The lighthouse stood at the end of the harbour wall, and every evening its keeper climbed the ninety steps "
-    "to light the lamp. Ships that passed in the night knew the coast by its beam, and in winter, when the storms"
-)
-
-
-def load_real(name):
-    ids = hf.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False), ids
 
 
 def check_real(name):

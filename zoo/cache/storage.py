@@ -93,9 +93,11 @@ class KVCache:
         return same and tensors[0].shape[-2] == self.length
 
     def _allocate(self, layout: CacheLayout, length: int, spare: bool) -> Tensor:
-        capacity = length + max(MIN_HEADROOM, length // 2)
+        capacity = length + max(MIN_HEADROOM, length // 4)
         if not (spare and fits(cache_bytes(layout, self.batch, capacity), layout.device)):
             capacity = length
             require_cache_memory(layout, self.batch, length)
         with torch.inference_mode(False):  # a later call may write to it from outside inference mode
-            return torch.empty(layout.shape(self.batch, capacity), dtype=layout.dtype, device=layout.device)
+            storage = torch.empty(layout.shape(self.batch, capacity), dtype=layout.dtype, device=layout.device)
+        storage[..., length:, :] = 0  # saving a cache writes all of this, which must not hold someone's old data
+        return storage

@@ -1,6 +1,29 @@
 """Record and replay."""
 
+from zoo.graph.cuda import CudaReplay, Rehearse, bucket
 from zoo.graph.pool import Pool
-from zoo.graph.replay import can_record, replayable
+from zoo.graph.replay import CpuReplay, Function, Replay
+from zoo.ops import Backend
+from zoo.ops.cpu import CpuBackend
+from zoo.ops.cuda import CudaBackend
 
-__all__ = ["Pool", "can_record", "replayable"]
+__all__ = ["Pool", "Replay", "can_record", "fills_batches", "recorded_batch", "replayable"]
+
+
+def can_record(backend: Backend) -> bool:
+    return isinstance(backend, (CpuBackend, CudaBackend))
+
+
+def fills_batches(backend: Backend) -> bool:
+    """Whether a recording serves smaller batches too. Spare rows cost a GPU little, and a capture much."""
+    return isinstance(backend, CudaBackend)
+
+
+def recorded_batch(backend: Backend, batch: int) -> int:
+    return bucket(batch) if fills_batches(backend) else batch
+
+
+def replayable(function: Function, backend: Backend, rehearse: Rehearse, record: bool) -> Replay:
+    if isinstance(backend, CudaBackend):
+        return CudaReplay(function, backend, rehearse, record)
+    return CpuReplay(function, backend) if record and isinstance(backend, CpuBackend) else Replay(function, backend)

@@ -1,4 +1,4 @@
-"""Turns a function that only calls ops on fixed buffers into one native call."""
+"""A function that only calls ops on fixed buffers, made cheap to call again and again."""
 
 from collections.abc import Callable
 
@@ -7,30 +7,39 @@ from torch import Tensor
 from zoo.ops import Backend, using
 from zoo.ops.cpu import CpuBackend, Recorder, addresses
 
+Function = Callable[[], Tensor]
 
-class CpuRecording:
-    def __init__(self, function: Callable[[], Tensor], backend: CpuBackend) -> None:
-        self._backend, self._recorder = backend, Recorder(backend)
+
+class Replay:
+    """Does what `function` does. The result is only valid until the next call. This base records nothing."""
+
+    lookahead = 0  # how many calls to queue before waiting for an earlier one's result
+
+    def __init__(self, function: Function, backend: Backend) -> None:
+        self._function, self._backend = function, backend
+
+    def __call__(self) -> Tensor:
+        with using(self._backend):
+            return self._function()
+
+    def take_over(self) -> None:
+        """Each new user calls this before it touches the buffers."""
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[list[int]]]:
+        """A call that gives the values that the tensors have now."""
+        values = [tensor.tolist() for tensor in tensors]
+        return lambda: values
+
+
+class CpuReplay(Replay):
+    """A list of launches, which one native call runs inside one thread team."""
+
+    def __init__(self, function: Function, backend: CpuBackend) -> None:
+        self._run, self._recorder = backend.run, Recorder(backend)
         with using(self._recorder):
             self._result = function()
         self._launches = addresses(self._recorder.launches)
 
     def __call__(self) -> Tensor:
-        self._backend.run(self._launches)
+        self._run(self._launches)
         return self._result
-
-
-def can_record(backend: Backend) -> bool:
-    return isinstance(backend, CpuBackend)
-
-
-def replayable(function: Callable[[], Tensor], backend: Backend, record: bool) -> Callable[[], Tensor]:
-    """A callable that does what `function` does. Its result is only valid until it is called again."""
-    if record and isinstance(backend, CpuBackend):
-        return CpuRecording(function, backend)
-
-    def eager() -> Tensor:
-        with using(backend):
-            return function()
-
-    return eager

@@ -16,7 +16,8 @@ from zoo.inference.generate import checked_generate, fused_sample
 from zoo.inference.head import fused_head
 from zoo.inject.install import inject
 from zoo.inject.match import Match
-from zoo.inject.swap import Override, defining_class, original_class
+from zoo.inject.origin import has_method_from
+from zoo.inject.swap import Override, original_class
 
 DTYPE_NAMES = {
     **{str(dtype).removeprefix("torch."): dtype for dtype in ops.DTYPES},
@@ -104,10 +105,12 @@ def _choose_device(device: torch.device | str | int | None, model: object) -> to
 def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
     root, on_root = match.root, list[Override]()
     # Code that is not transformers' own may give any keyword a meaning.
-    if not match.nested and defining_class(root, "forward").__module__.startswith("transformers."):
+    if not match.nested and has_method_from(root, "forward"):
         on_root.append(("forward", checked_forward))
     if isinstance(root, GenerationMixin):
-        on_root += [("generate", checked_generate), (compat.SAMPLE_METHOD, fused_sample)]
+        on_root.append((compat.SAMPLE_METHOD, fused_sample))
+        if has_method_from(root, "generate"):
+            on_root.append(("generate", checked_generate))
     on_backbone: tuple[Override, ...] = (("forward", fused_forward), ("_apply", unbinding_apply))
     if match.backbone is root:
         return {root: (*on_backbone, *on_root)}

@@ -58,7 +58,8 @@ def _serve(binding: Binding, request: Request) -> Any:
         cache = KVCache.behind(request.cache, layout, request.batch, request.tokens)
 
     is_step = request.tokens == 1 and not request.inputs.is_floating_point() and not request.hidden_states
-    states = [_run_step(binding, request, cache)] if is_step else _run_eagerly(binding, request, cache)
+    run = _run_step if is_step else _run_eagerly
+    states = binding.attempt(lambda: run(binding, request, cache))
     states = [state.view(*request.shape, -1) for state in states]
 
     if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
@@ -72,13 +73,11 @@ def _serve(binding: Binding, request: Request) -> Any:
     return output if request.return_dict else output.to_tuple()
 
 
-def _run_step(binding: Binding, request: Request, cache: KVCache) -> Tensor:
+def _run_step(binding: Binding, request: Request, cache: KVCache) -> list[Tensor]:
     with borrow_step(binding, request.batch) as step:
-        step.tokens.copy_(request.inputs)
-        step.positions.copy_(request.positions)
-        step.set_length(request.length)
-        cache.attach(step.cache, request.mask)
-        return step.run().clone()
+        step.start(request.batch, request.positions, request.length, request.inputs)
+        cache.attach(step.buffers.cache, request.mask)
+        return [step.run()[: request.batch].clone()]
 
 
 def _run_eagerly(binding: Binding, request: Request, cache: KVCache) -> list[Tensor]:

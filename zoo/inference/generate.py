@@ -15,7 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from zoo import compat, ops
 from zoo.cache import KVCache, require_cache_memory
 from zoo.errors import InputError
-from zoo.inference.decode import DecodeLoop, Transcript, samples_in_step
+from zoo.inference.decode import Picker, ReplayLoop, Transcript, decode_by_forward
 from zoo.inference.forward import inside_generate
 from zoo.inference.head import read_head
 from zoo.inference.request import check_positions, input_shape, read_mask
@@ -61,21 +61,16 @@ def fused_sample(
         )
 
     binding, head = found
-    layout, batch, user_cache = binding.stack.layout, len(input_ids), arguments[compat.CACHE]
     rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
-    transcript = Transcript(input_ids, config, streamer)
+    transcript, steps = Transcript(input_ids, config, streamer), compat.ForwardSteps(model, config, arguments)
     _check_reach(binding, rules, input_ids, arguments)
 
-    logits = compat.prefill(model, input_ids, config, arguments)
-    cache = KVCache.behind(user_cache, layout, batch, 1)
-    mask = read_mask(arguments.get("attention_mask"), torch.Size([batch, cache.length]), 0, layout.device)
-    if (position_ids := arguments.get("position_ids")) is None:
-        position_ids = binding.policy.default_positions(torch.arange(cache.length, device=layout.device), mask)
-    try:
-        with borrow_step(binding, batch, head, samples_in_step(rules, transcript)) as step:
-            DecodeLoop(binding, step, rules, transcript, cache, mask).run(logits, position_ids[..., -1].long() + 1)
-    finally:
-        cache.publish(user_cache)
+    logits = steps.prefill(input_ids)
+    if rules.fit_in_a_step and not transcript.keeps_scores:
+        _decode_by_replay(binding, head, rules, transcript, logits, arguments)
+    else:
+        state = ops.SampleState(logits.new_zeros(len(logits), dtype=torch.int64), head.features)
+        decode_by_forward(Picker(binding, state, rules, transcript), logits, steps)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
@@ -84,8 +79,24 @@ def fused_sample(
         sequences=transcript.sequences(),
         scores=transcript.scores,
         logits=transcript.logits,
-        **{compat.CACHE: user_cache},
+        **{compat.CACHE: arguments[compat.CACHE]},
     )
+
+
+def _decode_by_replay(
+    binding: Binding, head: ops.Linear, rules: Rules, transcript: Transcript, logits: Tensor, arguments: dict[str, Any]
+) -> None:
+    layout, batch = binding.stack.layout, len(logits)
+    cache = KVCache.behind(arguments[compat.CACHE], layout, batch, 1)
+    mask = read_mask(arguments.get("attention_mask"), torch.Size([batch, cache.length]), 0, layout.device)
+    if (position_ids := arguments.get("position_ids")) is None:
+        position_ids = binding.policy.default_positions(torch.arange(cache.length, device=layout.device), mask)
+    try:
+        with borrow_step(binding, batch, head) as step:
+            picker = Picker(binding, step.sampling(batch), rules, transcript)
+            ReplayLoop(picker, step, cache, mask).run(logits, position_ids[..., -1].long() + 1)
+    finally:
+        cache.publish(arguments[compat.CACHE])
 
 
 def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
@@ -112,7 +123,7 @@ def _bind(model: Any) -> tuple[Binding, ops.Linear] | None:
         return None  # each `forward` counts it
     try:
         with injection.lock:
-            return binding, read_head(model, backbone, injection, binding)
+            return binding, read_head(model, backbone, binding)
     except Fallback as reason:
         injection.count(str(reason))
         return None

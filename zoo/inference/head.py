@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
-from zoo.inject.injection import Binding, Fallback, Injection, is_own_code
+from zoo.inject.injection import Binding, Fallback
 from zoo.inject.install import SHARED_INJECTION
-from zoo.inject.swap import defining_class, original_class
+from zoo.inject.origin import has_method_from, own_packages
+from zoo.inject.swap import original_class
 from zoo.inject.verify import head_is_plain
 from zoo.inject.watch import find_obstacle, is_patched
 
@@ -20,32 +21,31 @@ def fused_head(original: Callable[..., Tensor], head: nn.Linear, /, input: Tenso
     binding = None if injection is None else injection.binding
     if binding is None or (linear := _as_linear(head, binding)) is None or not _is_plain_input(input, head):
         return original(head, input)
-    with ops.using(binding.backend):
-        logits = ops.linear(input.reshape(-1, input.shape[-1]).contiguous(), linear, dtype=input.dtype)
-    return logits.view(*input.shape[:-1], -1)
+    rows = input.reshape(-1, input.shape[-1]).contiguous()
+    return binding.call(ops.linear, rows, linear, dtype=input.dtype).view(*input.shape[:-1], -1)
 
 
-def read_head(model: Any, backbone: nn.Module, injection: Injection, binding: Binding) -> ops.Linear:
+def read_head(model: Any, backbone: nn.Module, binding: Binding) -> ops.Linear:
     """The head's weights, if a step may skip all of the model that lies outside the backbone's `forward`."""
     if reason := find_obstacle(model.named_modules(memo=set(backbone.children()))):
         raise Fallback(reason)
     for method in ("forward", *compat.STEP_METHODS):
-        if is_patched(model, method) or not is_own_code(defining_class(model, method), injection.policy, model.config):
+        if is_patched(model, method) or not has_method_from(model, method, own_packages(binding.policy)):
             raise Fallback(f"the model has its own {method}")
     head = model.get_output_embeddings()
     linear = _as_linear(head, binding)
     # A step feeds its own pick back as an index, so every pick must have an embedding.
     if linear is None or linear.features > len(binding.stack.embedding.tokens):
         raise Fallback("the head is not a plain linear layer over the model's vocabulary")
-    if type(model) not in binding.plain_heads:
-        binding.plain_heads[type(model)] = head_is_plain(model, backbone, head)
-    if not binding.plain_heads[type(model)]:
+    if (forward := original_class(model).forward) not in binding.plain_heads:
+        binding.plain_heads[forward] = head_is_plain(model, backbone, head)
+    if not binding.plain_heads[forward]:
         raise Fallback("the logits are more than a projection of the hidden state")
     return linear
 
 
 def _as_linear(head: nn.Linear, binding: Binding) -> ops.Linear | None:
-    if original_class(head) is not nn.Linear:
+    if original_class(head) is not nn.Linear or not has_method_from(head, "forward"):
         return None
     layout, tensors = binding.stack.layout, [head.weight] if head.bias is None else [head.weight, head.bias]
     for tensor in tensors:

@@ -134,7 +134,7 @@ def read_mask(mask: Any, shape: torch.Size, past: int, device: torch.device) -> 
 def check_positions(embedding: Embedding, lowest: int, highest: int) -> None:
     if embedding.positions is None:
         return
-    limit = len(embedding.positions) - embedding.position_offset
+    limit = embedding.position_limit
     if highest >= limit or lowest < -embedding.position_offset:
         raise OutOfRangeError(
             f"Position {highest if highest >= limit else lowest} is outside this model's {limit} learned positions. "

@@ -41,6 +41,11 @@ class Rules:
             return 0
         return min(self.min_length, self.max_length) if self.stops else self.max_length
 
+    @property
+    def fit_in_a_step(self) -> bool:
+        """Whether no processor, and no user's code, has to run between two steps."""
+        return not self.processors and all(type(c).__module__.startswith("transformers.") for c in self.criteria)
+
     def load(self, state: ops.SampleState, prompt: Tensor) -> None:
         vocab, device = len(state.stops), state.stops.device
         state.status.zero_()

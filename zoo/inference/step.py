@@ -1,67 +1,110 @@
 """One decode step over fixed buffers: recorded once, then replayed."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from zoo import ops
+from zoo.cache import KVCache
 from zoo.containers import Stack
-from zoo.graph import replayable
+from zoo.graph import fills_batches, recorded_batch, replayable
 from zoo.inject.injection import Binding
 
 
-class Step:
-    """Reads `tokens`, `positions` and `cache`, one token a sequence.
+@dataclass(frozen=True)
+class Buffers:
+    tokens: Tensor
+    positions: Tensor
+    frequencies: Tensor | None
+    cache: ops.CacheView
+    sampling: ops.SampleState | None
 
-    `run()` returns hidden states. With a head it returns logits, and moves `positions` and `cache` on by one.
-    If it `samples`, it also leaves the next tokens in `tokens`.
+
+class Step:
+    """Feeds one token a sequence, for a batch of up to `rows`.
+
+    `run()` returns hidden states. With a head it returns logits, leaves the next tokens in the buffer that
+    it read, and moves the positions and the cache on by one.
     """
 
-    def __init__(self, binding: Binding, batch: int, head: ops.Linear | None, samples: bool) -> None:
-        stack = self._stack = binding.stack
+    def __init__(self, binding: Binding, rows: int, head: ops.Linear | None) -> None:
+        stack, backend = binding.stack, binding.backend
+        self._rotary, frequencies = stack.rotary, stack.frequencies(1)
         with torch.inference_mode(False):  # later calls write to these from outside inference mode
-            self.tokens = torch.zeros(batch, dtype=torch.int64, device=stack.layout.device)
-            self.positions = torch.zeros_like(self.tokens)
-            self.cache = ops.CacheView(stack.layout, batch, tokens=1)
-            frequencies = stack.frequencies(1)
-            self._frequencies = None if frequencies is None else frequencies.clone()
-            self.sampling = None if head is None else ops.SampleState(self.tokens, head.features)
-            buffers = self.tokens, self.positions, self.cache, self._frequencies
-            sampling = self.sampling if samples else None
-            self.run = replayable(lambda: _run(stack, *buffers, head, sampling), binding.backend, binding.graph)
+            tokens = torch.zeros(rows, dtype=torch.int64, device=stack.layout.device)
+            self.buffers = buffers = Buffers(
+                tokens=tokens,
+                positions=torch.zeros_like(tokens),
+                frequencies=None if frequencies is None else frequencies.clone(),
+                cache=ops.CacheView(stack.layout, rows, tokens=1, has_filler=fills_batches(backend)),
+                sampling=None if head is None else ops.SampleState(tokens, head.features),
+            )
+            function = functools.partial(_run, stack, buffers, head)
+            self.run = replayable(function, backend, functools.partial(_rehearse, stack, buffers), binding.graph)
+
+    def start(self, batch: int, positions: Tensor, length: int, tokens: Tensor | None = None) -> None:
+        buffers = self.buffers
+        if batch < len(buffers.tokens):  # what an earlier, larger batch left in the spare rows may be out of range
+            buffers.positions.zero_()
+        buffers.positions[:batch] = positions
+        if tokens is not None:
+            buffers.tokens[:batch] = tokens
+        self.set_length(length)
+
+    def sampling(self, batch: int) -> ops.SampleState:
+        assert self.buffers.sampling is not None
+        return self.buffers.sampling.first(batch)
 
     def set_length(self, length: int) -> None:
         """Some kinds of RoPE scaling depend on the highest position."""
-        if self._frequencies is not None and self._stack.rotary is not None:
-            self._frequencies.copy_(self._stack.rotary.frequencies(length))
+        if self.buffers.frequencies is not None and self._rotary is not None:
+            self.buffers.frequencies.copy_(self._rotary.frequencies(length))
 
 
-def _run(
-    stack: Stack,
-    tokens: Tensor,
-    positions: Tensor,
-    cache: ops.CacheView,
-    frequencies: Tensor | None,
-    head: ops.Linear | None,
-    sampling: ops.SampleState | None,
-) -> Tensor:
-    x = stack.forward(tokens, positions, stack.context(cache, positions, frequencies))
-    if head is None:
+def _run(stack: Stack, buffers: Buffers, head: ops.Linear | None) -> Tensor:
+    context = stack.context(buffers.cache, buffers.positions, buffers.frequencies)
+    x = stack.forward(buffers.tokens, buffers.positions, context)
+    if head is None or buffers.sampling is None:
         return stack.hidden_state(x)
     logits = stack.logits(x, head)
-    if sampling is not None:
-        ops.sample(logits, sampling)
-    ops.advance(positions, cache)
+    ops.sample(logits, buffers.sampling)
+    ops.advance(buffers.positions, buffers.cache)
     return logits
 
 
+def _rehearse(stack: Stack, buffers: Buffers, seed: int) -> list[Tensor]:
+    """Other tokens, positions, cache, length and padding for each seed, so that anything frozen in a graph shows."""
+    embedding, rows, past = stack.embedding, len(buffers.tokens), 2 + seed
+    counting = torch.arange(rows, device=stack.layout.device) + seed
+    buffers.tokens.copy_(counting * 7 % len(embedding.tokens))
+    buffers.positions.copy_(counting if embedding.positions is None else counting % len(embedding.positions))
+    cache = KVCache(stack.layout, rows, past + 1, kept=False)
+    slot = cache.storage[0]
+    slot.copy_((torch.arange(slot.numel(), device=slot.device) + seed).float().sin().view_as(slot))
+    cache.length = past
+    cache.attach(buffers.cache, (counting[:, None] % 2 == 0) if seed else None)
+    if buffers.sampling is not None:
+        buffers.sampling.status.zero_()
+    return [buffers.tokens, buffers.positions, slot]
+
+
 @contextmanager
-def borrow_step(binding: Binding, batch: int, head: ops.Linear | None = None, samples: bool = False) -> Iterator[Step]:
+def borrow_step(binding: Binding, batch: int, head: ops.Linear | None = None) -> Iterator[Step]:
     # A step keeps its head's memory alive, so no other head can appear at the same address.
     tensors = () if head is None else (head.weight, head.bias)
-    key = batch, samples, *((tensor.data_ptr(), tensor.shape) for tensor in tensors if tensor is not None)
-    with binding.steps.lend(key, lambda: Step(binding, batch, head, samples)) as step:
+    head_key = tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors if tensor is not None)
+
+    def borrow() -> Step:
+        rows = recorded_batch(binding.backend, batch)
+        loan = binding.steps.lend((rows, head_key), lambda: Step(binding, rows, head))
+        return loans.enter_context(loan)
+
+    with ExitStack() as loans:
+        step = binding.attempt(borrow)
+        step.run.take_over()
         yield step
-        step.cache.release()
+        step.buffers.cache.release()

@@ -3,22 +3,24 @@
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from zoo import compat, ops
 from zoo.containers import Stack
-from zoo.errors import UnsupportedError, ZooWarning
+from zoo.errors import GraphError, KernelError, UnsupportedError, ZooWarning
 from zoo.graph import Pool
+from zoo.inject.origin import require_own_code
 from zoo.inject.placement import place
-from zoo.inject.swap import defining_class, original_class
 from zoo.inject.verify import probe
-from zoo.inject.watch import Snapshot, find_obstacle
+from zoo.inject.watch import Snapshot, find_obstacle, find_patch
 from zoo.policies.decoder import DecoderPolicy, build_stack
 
+T = TypeVar("T")
 ATTRIBUTE = "_zoo_injection"
 
 
@@ -36,10 +38,30 @@ class Binding:
     graph: bool
     snapshot: Snapshot
     steps: Pool = field(default_factory=Pool)
-    plain_heads: dict[type, bool] = field(default_factory=dict)  # what `head_is_plain` found, by model class
+    plain_heads: dict[object, bool] = field(default_factory=dict)  # what `head_is_plain` found, by `forward`
 
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.snapshot.parameters())
+
+    def call(self, op: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        def work() -> T:
+            with ops.using(self.backend):
+                return op(*args, **kwargs)
+
+        return self.attempt(work)
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """Where a CUDA graph or kernel fails, does `work` again without it, and does without from then on."""
+        try:
+            return work()
+        except GraphError as error:
+            if self.graph:
+                self.graph = False
+                warnings.warn(f"Decoding without CUDA graphs, which is slower: {error}.", ZooWarning, stacklevel=2)
+        except KernelError as error:
+            if self.backend is not ops.REFERENCE:
+                self.backend, self.steps = _reference_instead(error), Pool()
+        return self.attempt(work)
 
 
 class Injection:
@@ -86,7 +108,7 @@ class Injection:
             if self._refusal and self._refusal[0].same_code(backbone) and self._refusal[0].same_memory():
                 raise UnsupportedError(self._refusal[1])
             # The old binding is kept meanwhile: it is right again once the hook is gone.
-            if reason := find_obstacle(list(backbone.named_modules())[1:]):
+            if reason := find_obstacle(list(backbone.named_modules())[1:]) or find_patch(backbone, "the backbone"):
                 raise Fallback(reason)
             previous, self.binding, self._refusal = self.binding, None, None
             try:
@@ -104,30 +126,33 @@ class Injection:
 
     def _build(self, backbone: nn.Module, previous: Binding | None) -> Binding:
         policy = self.policy(backbone.config)
-        _check_classes(policy, backbone)
+        require_own_code(policy, backbone)
         layout = build_stack(policy, backbone).layout
-        backend = ops.select_backend(layout.device)
-        # Memory that the user has just assigned stays where it is, as they may go on writing to it.
         place(backbone, huge_pages=previous is None)
         stack = build_stack(policy, backbone)
-        proven = previous and previous.snapshot.same_code(backbone) and previous.stack.layout == layout
-        if self.verify and not proven:
-            probe(policy, backbone, stack, backend)
+        if previous and previous.snapshot.same_code(backbone) and previous.stack.layout == layout:
+            return Binding(policy, stack, previous.backend, previous.graph, Snapshot(backbone))  # only memory moved
+        backend = ops.select_backend(layout.device)
+        if self.verify:
+            backend = _proven_backend(policy, backbone, stack, backend)
         return Binding(policy, stack, backend, self.graph, Snapshot(backbone))
+
+
+def _proven_backend(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops.Backend) -> ops.Backend:
+    try:
+        probe(policy, backbone, stack, backend)
+    except UnsupportedError as error:
+        if backend.name != "cuda":
+            raise
+        probe(policy, backbone, stack, ops.REFERENCE)  # if this passes, the kernels are at fault and not the policy
+        return _reference_instead(error)
+    return backend
+
+
+def _reference_instead(error: Exception) -> ops.Backend:
+    warnings.warn(f"Running on the slower reference back end: {error}.", ZooWarning, stacklevel=3)
+    return ops.REFERENCE
 
 
 def injection_of(module: nn.Module) -> Injection | None:
     return vars(module).get(ATTRIBUTE)
-
-
-def is_own_code(cls: type, policy: type[DecoderPolicy], config: Any) -> bool:
-    """Whether a class comes with the architecture. A probe can miss what another does, such as a rare clamp."""
-    packages = {"torch", "transformers", *(own.__module__.split(".")[0] for own in (policy, type(config)))}
-    return cls.__module__.split(".")[0] in packages
-
-
-def _check_classes(policy: DecoderPolicy, backbone: nn.Module) -> None:
-    for path, module in backbone.named_modules():
-        cls = original_class(module) if path else defining_class(backbone, "forward")
-        if not is_own_code(cls, type(policy), policy.config):
-            raise UnsupportedError(f"{path or 'the backbone'} is a {cls.__name__}, which the policy does not know")

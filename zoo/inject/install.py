@@ -27,23 +27,37 @@ SHARED_INJECTION = "_zoo_shared_injection"  # on each swapped module
 class Record:
     """What to report, and what `revert` restores."""
 
-    training: set[str]
-    trainable: set[str]
+    training: dict[str, bool]  # by module path
+    trainable: dict[str, bool]  # by parameter name
     backend: str = "reference"
     skipped: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module) -> "Record":
         return cls(
-            {path for path, module in model.named_modules() if module.training},
-            {name for name, parameter in model.named_parameters() if parameter.requires_grad},
+            {path: module.training for path, module in model.named_modules()},
+            {name: parameter.requires_grad for name, parameter in model.named_parameters()},
         )
+
+    @classmethod
+    def before_injection(cls, model: nn.Module) -> "Record":
+        """Looks through earlier injections of the model or of its parts."""
+        record = cls.of(model)
+        for path, module in model.named_modules():
+            if (earlier := vars(module).get(RECORD)) and earlier.fits(module):
+                for flags, older in ((record.training, earlier.training), (record.trainable, earlier.trainable)):
+                    flags.update((join(path, name), flag) for name, flag in older.items() if join(path, name) in flags)
+        return record
+
+    def fits(self, model: nn.Module) -> bool:
+        """Not once parameters have been added, as by an adapter: whoever added them has set the flags since."""
+        return all(name in self.trainable for name, _ in model.named_parameters())
 
     def restore(self, model: nn.Module) -> None:
         for path, module in model.named_modules():
-            module.training = path in self.training
+            module.training = self.training.get(path, module.training)
         for name, parameter in model.named_parameters():
-            if name in self.trainable:
+            if self.trainable[name]:
                 with torch.inference_mode(parameter.is_inference()):
                     parameter.requires_grad_(True)
 
@@ -58,8 +72,7 @@ def inject(
     verify: bool,
     strict: bool,
 ) -> None:
-    earlier, now = vars(model).get(RECORD), Record.of(model)
-    record = Record(*((earlier.training, earlier.trainable) if earlier else (now.training, now.trainable)))
+    now, record = Record.of(model), Record.before_injection(model)
     record.backend = ops.select_backend(device).name
     waiting: dict[str, str] = {}
     injections: list[tuple[Match, Injection]] = []
@@ -98,11 +111,10 @@ def inject(
 def revert(model: Model) -> Model:
     """Makes `model` the plain model again, in place, and returns it. A cast or a move stays."""
     require_module(model, "revert")
-    records = [(module, vars(module)[RECORD]) for module in model.modules() if RECORD in vars(module)]
+    record = Record.before_injection(model)
     _remove(model)
     unplace(model)
-    for module, record in records:
-        record.restore(module)
+    record.restore(model)
     return model
 
 
@@ -143,7 +155,12 @@ def _needs_conversion(model: nn.Module, dtype: torch.dtype | None, device: torch
 def _convert(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
     if _needs_conversion(model, dtype, device):
         cast = {id(tensor) for tensor, casts in _tensors(model) if casts}
-        model._apply(lambda tensor: tensor.to(device, dtype if id(tensor) in cast else None))
+
+        def convert(tensor: Tensor) -> Tensor:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # or it could never train again
+                return tensor.to(device, dtype if id(tensor) in cast else None)
+
+        model._apply(convert)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from zoo import compat
 from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
 
 
@@ -22,7 +23,8 @@ def place(module: nn.Module, huge_pages: bool) -> None:
                 rows = arena.empty(rows.shape, rows.dtype).copy_(rows)
             elif rows.is_contiguous():
                 continue
-            parameter.data = rows.contiguous().t() if transposed else rows.contiguous()
+            rows = rows.contiguous().share_memory_() if parameter.is_shared() else rows.contiguous()
+            parameter.data = rows.t() if transposed else rows
     if arena is not None:
         return_freed_memory()
 
@@ -42,10 +44,12 @@ def _parameters(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
 
 
 def _movable(parameters: list[Tensor]) -> dict[int, int]:
-    """Sizes by id. Parameters that alias one another, or that another process sees, must keep their memory."""
-    users = Counter(parameter.data_ptr() for parameter in parameters)
-    return {
-        id(p): p.nbytes
-        for p in parameters
-        if p.is_cpu and users[p.data_ptr()] == 1 and not p.is_shared() and not is_in_arena(p)
-    }
+    """Sizes by id. Memory that anything else can see stays, such as a `state_dict` that the user holds."""
+    addresses = Counter(parameter.data_ptr() for parameter in parameters)
+    owners = Counter(parameter.untyped_storage().data_ptr() for parameter in parameters)
+
+    def is_private(p: Tensor) -> bool:
+        alone = addresses[p.data_ptr()] == 1 and compat.storage_users(p) <= owners[p.untyped_storage().data_ptr()]
+        return alone and not p.is_shared()
+
+    return {id(p): p.nbytes for p in parameters if p.is_cpu and is_private(p) and not is_in_arena(p)}

@@ -18,10 +18,6 @@ def original_class(module: nn.Module) -> Any:
     return vars(type(module)).get("_zoo_original", type(module))
 
 
-def defining_class(module: nn.Module, method: str) -> type:
-    return next(cls for cls in original_class(module).__mro__ if method in vars(cls))
-
-
 def swap(module: nn.Module, overrides: tuple[Override, ...]) -> None:
     module.__class__ = _subclass(original_class(module), overrides)
 
@@ -31,27 +27,38 @@ def unswap(module: nn.Module) -> None:
 
 
 @functools.cache
-def _subclass(original: type, overrides: tuple[Override, ...]) -> type:
-    members: dict[str, Any] = {
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
-        "_zoo_original": original,
+def _subclass(original: Any, overrides: tuple[Override, ...]) -> type:
+    def reduce(self: nn.Module, protocol: int) -> Any:
         # pickle cannot find this class by name, so copies are made through the original.
-        "__reduce_ex__": lambda self, protocol: (_blank, (original, overrides), self.__getstate__()),
-    }
+        if type(self) is not subclass:
+            return original.__reduce_ex__(self, protocol)
+        return _blank, (original, overrides), self.__getstate__()
+
+    members: dict[str, Any] = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_zoo_original": original, "__reduce_ex__": reduce}
     for name, override in overrides:
-        members[name] = _method(members.get(name, getattr(original, name)), override)
-    return type(original.__name__, (original,), members)
+        members[name] = _method(members.get(name) or _late_bound(original, name), override)
+    subclass = type(original.__name__, (original,), members)
+    return subclass
+
+
+def _late_bound(cls: type, name: str) -> Callable[..., Any]:
+    """Looks the method up at each call, so that a later patch of the class is not passed over."""
+
+    @functools.wraps(getattr(cls, name))  # transformers reads signatures to decide what to pass
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(cls, name)(self, *args, **kwargs)
+
+    return method
 
 
 def _method(original: Callable[..., Any], override: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)  # transformers reads signatures to decide what to pass
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(original)
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return override(original, self, *args, **kwargs)
 
     return method
 
 
-def _blank(original: type, overrides: tuple[Override, ...]) -> object:
+def _blank(original: Any, overrides: tuple[Override, ...]) -> object:
     return object.__new__(_subclass(original, overrides))

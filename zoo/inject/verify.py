@@ -107,9 +107,7 @@ def _distance(found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch
 
 def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
     embedding, device = stack.embedding, stack.layout.device
-    tokens = (
-        TOKENS if embedding.positions is None else min(TOKENS, len(embedding.positions) - embedding.position_offset)
-    )
+    tokens = min(TOKENS, embedding.position_limit)
     generator = torch.Generator().manual_seed(0)  # the user's random stream is left alone
     ids = torch.randint(len(embedding.tokens), (BATCH, tokens), generator=generator, device="cpu").to(device)
     mask = torch.ones_like(ids, dtype=torch.bool)
@@ -158,7 +156,7 @@ def _hidden(output: Any) -> Tensor:
 def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool:
     """Whether the model's logits are `head(hidden state)` and nothing more: no scale, cap or mask."""
     seen: list[Tensor] = []
-    marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).view(1, 1, -1)
+    marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).repeat(1, 2, 1)
 
     def replace_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Tensor:
         seen.append(args[0])
@@ -167,7 +165,7 @@ def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool
     def keep_hidden(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         seen.append(output[0].clone())
 
-    ids = torch.ones(1, 1, dtype=torch.long, device=head.weight.device)
+    ids = torch.ones(1, 2, dtype=torch.long, device=head.weight.device)
     with own_hook(backbone, keep_hidden), own_hook(head, replace_logits):
         logits = root(input_ids=ids, use_cache=False, return_dict=True).logits
     return len(seen) == 2 and torch.equal(*seen) and torch.equal(logits.to(marker), marker)

@@ -1,11 +1,15 @@
 """Notices what a user does to a model after injection."""
 
+import inspect
+import sys
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
 from zoo import compat
+from zoo.inject.swap import original_class
 
 
 class Snapshot:
@@ -15,9 +19,13 @@ class Snapshot:
         # Never the backbone itself, which owns this: a cycle would keep its weights until the next collection.
         self._children = backbone._modules
         self._modules = list(backbone.modules())[1:]
-        self._types = list(map(type, self._modules))
         self._config = backbone.config
         self._dicts = [self._children, vars(self._config), *chain(*map(compat.module_state, self._modules))]
+        self._classes: list[Any] = list({original_class(backbone), *map(type, self._modules)})
+        # The architecture's own files, for functions such as apply_rotary_pos_emb.
+        files = {cls.__module__ for cls in self._classes}
+        self._dicts += [vars(sys.modules[name]) for name in files if name.startswith("transformers.models.")]
+        self._code = self._current_code(backbone)
         self._copies = [dict(contents) for contents in self._dicts]
         self._slots = [module._parameters for module in backbone.modules() if module._parameters]
         self._views = [parameter.detach() for parameter in self.parameters()]
@@ -29,9 +37,13 @@ class Snapshot:
     def same_code(self, backbone: nn.Module) -> bool:
         try:
             same_objects = backbone._modules is self._children and backbone.config is self._config
-            return same_objects and self._dicts == self._copies and self._types == list(map(type, self._modules))
+            return same_objects and self._dicts == self._copies and self._code == self._current_code(backbone)
         except (RuntimeError, ValueError):  # an attribute that holds an array was replaced
             return False
+
+    def _current_code(self, backbone: nn.Module) -> list[object]:
+        forwards = [cls.forward for cls in self._classes]
+        return [*map(type, self._modules), *forwards, compat.attention_function(self._config), find_patch(backbone, "")]
 
     def same_memory(self) -> bool:
         parameters = self.parameters()
@@ -52,8 +64,17 @@ def find_obstacle(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
             return f"a hook is set on {name}"
         if "base_layer" in module._modules:
             return f"an adapter wraps {name}; call merge_and_unload()"
-        if is_patched(module, "forward"):
-            return f"the forward of {name} was replaced"
+        if patch := find_patch(module, name):
+            return patch
+    return None
+
+
+def find_patch(module: nn.Module, name: str) -> str | None:
+    """A method of the module's own class, such as `forward`, that was replaced on the instance."""
+    methods = vars(original_class(module))
+    for method in vars(module).keys() & {"forward", *methods}:
+        if inspect.isfunction(getattr(type(module), method)) and is_patched(module, method):
+            return f"the {method} of {name} was replaced"
     return None
 
 

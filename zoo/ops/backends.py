@@ -9,9 +9,11 @@ from contextvars import ContextVar
 
 import torch
 
-from zoo.errors import InputError, UnsupportedError, ZooWarning
+from zoo.errors import InputError, KernelError, UnsupportedError, ZooWarning
 from zoo.ops.cpu import CpuBackend
 from zoo.ops.cpu.library import usable_isas
+from zoo.ops.cuda import CudaBackend
+from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.native import NativeBackend
 from zoo.ops.reference import ReferenceBackend
 
@@ -22,6 +24,11 @@ NOT_BUILT = "zoo was installed without a C++ compiler. Install g++ or clang, the
 
 cpu_backend = functools.cache(CpuBackend)
 active: ContextVar[Backend] = ContextVar("zoo_backend")
+
+
+@functools.cache
+def cuda_backend(device: torch.device) -> CudaBackend:
+    return CudaBackend(Gpu(device))
 
 
 @contextmanager
@@ -46,8 +53,10 @@ def select_backend(device: torch.device) -> Backend:
     try:
         if device.type == "cpu":
             return _select_cpu()
-        raise UnsupportedError(f"zoo has no kernels for {device.type}")
-    except UnsupportedError as reason:
+        if device.type == "cuda" and not torch.version.hip:
+            return cuda_backend(device)
+        raise UnsupportedError(f"zoo has no kernels for {'ROCm' if device.type == 'cuda' else device.type}")
+    except (UnsupportedError, KernelError) as reason:
         if forced:
             raise InputError(f"ZOO_BACKEND is {forced!r}, but {reason}.") from None
         warnings.warn(f"Running on the slower reference back end: {reason}.", ZooWarning, stacklevel=2)

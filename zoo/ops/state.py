@@ -1,5 +1,6 @@
 """What changes from one replay to the next. Each object keeps a copy of itself in device memory for the kernels."""
 
+import copy
 from dataclasses import asdict, dataclass
 
 import torch
@@ -24,27 +25,34 @@ class CacheLayout:
 
 
 class CacheView:
-    """Where a call of `batch` x `tokens` reads and writes keys and values. It can be pointed at any cache."""
+    """Where a call of `batch` x `tokens` reads and writes keys and values. It can be pointed at any cache.
+
+    If it `has_filler`, the cache may hold fewer sequences. The CUDA kernels then leave the other rows out.
+    """
 
     storage: Tensor
     key_positions: Tensor | None
+    pointing: object  # a new one each time that the view is pointed anew
     past: int  # as the reference back end has it; kernels read and advance the one in `state`
 
-    def __init__(self, layout: CacheLayout, batch: int, tokens: int) -> None:
-        self.layout, self.batch, self.tokens = layout, batch, tokens
+    def __init__(self, layout: CacheLayout, batch: int, tokens: int, has_filler: bool = False) -> None:
+        self.layout, self.batch, self.tokens, self.has_filler = layout, batch, tokens, has_filler
         self.state = struct_buffer(abi.CacheState, layout.device)
 
     def point_at(self, storage: Tensor, past: int, key_positions: Tensor | None) -> None:
         """`key_positions` is int32 [batch, capacity]: -1 for padding, else the number of real keys before."""
         layout, capacity = self.layout, storage.shape[-2]
-        check_tensor("the cache", storage, layout.shape(self.batch, capacity), layout.dtype, layout.device, dense=False)
-        if not storage[0].is_contiguous():
-            raise InputError("Each layer of the cache must be contiguous.")
-        check_tensor("key_positions", key_positions, (self.batch, capacity), torch.int32, layout.device)
+        batch = min(self.batch, storage.shape[2]) if self.has_filler else self.batch
+        check_tensor("the cache", storage, layout.shape(batch, capacity), layout.dtype, layout.device, dense=False)
+        aligned = storage.data_ptr() % 16 == 0 and storage.stride(0) % layout.head_dim == 0
+        if not (aligned and storage[0].is_contiguous()):
+            raise InputError("The cache must be aligned to 16 bytes, and each of its layers contiguous.")
+        check_tensor("key_positions", key_positions, (batch, capacity), torch.int32, layout.device)
         if not 0 <= past <= capacity - self.tokens:
             raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
-        self.storage, self.past, self.key_positions = storage, past, key_positions
+        self.storage, self.past, self.key_positions, self.pointing = storage, past, key_positions, object()
         state = abi.CacheState(data=storage.data_ptr(), layer_stride=storage.stride(0), capacity=capacity, past=past)
+        state.sequences = batch
         state.key_positions = None if key_positions is None else key_positions.data_ptr()
         write_struct(state, self.state)
 
@@ -78,13 +86,34 @@ class SampleState:
         self.seen = torch.zeros(batch, vocab, dtype=torch.bool, device=device)
         self.status = torch.zeros(batch, dtype=torch.uint8, device=device)
         self.state = struct_buffer(abi.SampleSettings, device)
-        self.configure(SampleSettings())
+        self._settings = [SampleSettings()]  # in a list, so that `first` shares it
+        self.configure(self.settings)
+
+    @property
+    def settings(self) -> SampleSettings:
+        return self._settings[0]
+
+    def first(self, batch: int) -> "SampleState":
+        """The state of the first rows, in the same memory. The others are marked as finished."""
+        part = copy.copy(self)
+        for name in ("tokens", "uniform", "seen", "status"):
+            setattr(part, name, getattr(self, name)[:batch])
+        self.status[batch:] = FINISHED
+        return part
+
+    def draw(self) -> None:
+        """From torch's CPU generator: `torch.manual_seed` repeats a run, and a GPU's is locked during any capture."""
+        if self.uniform.is_cpu:
+            self.uniform.uniform_()
+        else:
+            drawn = torch.empty_like(self.uniform, device="cpu", pin_memory=self.uniform.is_cuda).uniform_()
+            self.uniform.copy_(drawn, non_blocking=self.uniform.is_cuda)
 
     def configure(self, settings: SampleSettings) -> None:
         in_range = 0 <= settings.top_p <= 1 and 0 <= settings.min_p <= 1 and 0 <= settings.pad < len(self.stops)
         if not (in_range and settings.temperature > 0 and settings.penalty > 0):
             raise InputError(f"A sampling setting is out of range: {settings}.")
-        self.settings = settings
+        self._settings[0] = settings
         write_struct(abi.SampleSettings(**asdict(settings)), self.state)
 
 

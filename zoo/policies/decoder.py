@@ -81,6 +81,11 @@ def build_stack(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
 
 def _build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch.device) -> Container:
     names, spec = policy.weights, policy.attention(reader.module)
+    for path, module in reader.module.named_modules():
+        if getattr(module, "is_causal", True) is False:
+            raise UnsupportedError(f"{reader.prefix}{path} has causal attention turned off")
+        if getattr(module, "layer_idx", None) not in (None, layer):
+            raise UnsupportedError(f"{reader.prefix}{path} has layer_idx {module.layer_idx}; renumber the blocks")
     slopes = spec.alibi_slopes
     scoring = ops.Scoring(
         scale=float(spec.scale),

@@ -1,5 +1,7 @@
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +16,10 @@ class Embedding:
     positions: Tensor | None
     position_offset: int  # the row of `positions` that holds position 0
     norm: ops.Norm | None
+
+    @cached_property
+    def position_limit(self) -> int:
+        return sys.maxsize if self.positions is None else len(self.positions) - self.position_offset
 
     def __call__(self, inputs: Tensor, position_rows: Tensor) -> Tensor:
         """`inputs` are token ids, or their embeddings in float32."""

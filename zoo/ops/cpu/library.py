@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from pathlib import Path
 
 import torch  # first, so that the kernels join its OpenMP threads and start none of their own
@@ -28,7 +29,14 @@ def usable_isas() -> tuple[str, ...]:
     return tuple(isa for isa, needs in INSTRUCTION_SETS.items() if all(map(has_feature, needs)) and library_path(isa))
 
 
+@functools.cache
+def _survive_forks() -> None:
+    """OpenMP's threads do not exist in a forked child, which would wait for them for ever."""
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
 def load(isa: str) -> ctypes.CDLL:
+    _survive_forks()
     library = ctypes.CDLL(str(library_path(isa)))
     library.zoo_run.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
     library.zoo_team_size.argtypes = [ctypes.c_int64]

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from zoo.ops.reference.attention import attend
 from zoo.ops.reference.sampling import sample
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
@@ -20,7 +21,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-QUERY_CHUNK = 256  # bounds the score matrix of a long prompt
 
 
 def normed(x: Tensor, norm: Norm | None) -> Tensor:
@@ -41,18 +41,6 @@ def rotated(x: Tensor, rope: Tensor | None) -> Tensor:
         return x
     (low, high), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-
-
-def score_bias(cache: CacheView, scoring: Scoring, queries: Tensor, length: int) -> Tensor:
-    """What is added to the scores of the queries at these indices: float32 [batch or 1, heads or 1, queries, keys]."""
-    keys = torch.arange(length, device=queries.device)
-    positions = (keys[None] if cache.key_positions is None else cache.key_positions[:, :length])[:, None, None]
-    distance = queries[:, None] - keys
-    visible = (distance >= 0) & (distance < (scoring.window or length)) & (positions >= 0)
-    bias = torch.zeros((), dtype=torch.float32, device=queries.device)
-    if scoring.slopes is not None:
-        bias = scoring.slopes[:, None, None] * (positions - positions[:, :, 0, queries, None])
-    return torch.where(visible, bias, -torch.inf)
 
 
 class ReferenceBackend:
@@ -99,19 +87,7 @@ class ReferenceBackend:
         return rotated(take(qkv.query), rope).flatten(1).to(cache.layout.dtype).contiguous()
 
     def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
-        length = cache.past + cache.tokens
-        keys, values = cache.storage[layer, ..., :length, :].float()
-        queries = rearrange(query.float(), "(b t) (h d) -> b h t d", b=cache.batch, d=cache.layout.head_dim)
-        indices = torch.arange(cache.past, length, device=query.device)
-        chunks = []
-        for chunk, at in zip(queries.split(QUERY_CHUNK, 2), indices.split(QUERY_CHUNK), strict=True):
-            bias = score_bias(cache, scoring, at, length)
-            blind = bias.isinf().all(-1, keepdim=True)
-            # A blind query is zeroed and shown every key, which averages the values.
-            chunk, bias = chunk.masked_fill(blind, 0), bias.masked_fill(blind, 0)
-            out = F.scaled_dot_product_attention(chunk, keys, values, bias, scale=scoring.scale, enable_gqa=True)
-            chunks.append(out if scoring.average_when_blind else out.masked_fill(blind, 0))
-        return rearrange(torch.cat(chunks, 2), "b h t d -> (b t) (h d)").to(query.dtype).contiguous()
+        return attend(query, scoring, cache, layer, torch.float32)
 
     def sample(self, logits: Tensor, state: SampleState) -> None:
         sample(logits, state)

@@ -1,0 +1,15 @@
+// Table lookup + residual. Grid: x over rows.
+#include "common.cuh"
+
+constexpr int N = ZOO_N, THREADS = 256;
+
+ZOO_KERNEL(embed, THREADS, 4, EmbedArgs) {
+  const ZOO_T* from = (const ZOO_T*)args.table + args.ids[blockIdx.x] * args.width;
+  for (int k = threadIdx.x * N; k < args.width; k += THREADS * N) {
+    const i64 at = blockIdx.x * args.width + k;
+    float x[N];
+    load(from + k, x);
+    add_optional<float>(args.residual, at, x);
+    store(args.out + at, x);
+  }
+}

@@ -1,0 +1,129 @@
+// What follows a projection, for the two ops that have one.
+//
+// Features are handled in pairs that the epilogue needs together: up and gate, the two that RoPE rotates,
+// or else a feature of the first half and its like in the second.
+#pragma once
+
+#include "cache.cuh"
+
+struct Feature {
+  const Projection* projection;
+  int index;
+
+  template <class T>
+  ZOO_DEVICE const T* weights(i64 width) const {
+    return (const T*)projection->weight + index * width;
+  }
+};
+
+struct Pair {
+  Feature first, second;
+  bool has_second;  // false for the odd one out, whose `second` repeats `first`
+};
+
+ZOO_DEVICE Pair pair_of(const Projection& projection, int start, int offset, int count) {
+  const int partner = offset + ceil_div(count, 2);
+  return {{&projection, start + offset}, {&projection, start + (partner < count ? partner : offset)}, partner < count};
+}
+
+template <class T, int N>
+ZOO_DEVICE void add_biases(const Pair& pair, float (&first)[N], float (&second)[N]) {
+  add_optional<T>(pair.first.projection->bias, pair.first.index, first);
+  add_optional<T>(pair.second.projection->bias, pair.second.index, second);
+}
+
+ZOO_DEVICE float times_sigmoid(float x, float of) { return x / (1 + expf(-of)); }
+
+ZOO_DEVICE float activate(int activation, float x) {
+  switch (activation) {
+    case ACT_RELU: return x < 0 ? 0 : x;
+    case ACT_RELU2: return x < 0 ? 0 : x * x;
+    case ACT_SILU: return times_sigmoid(x, x);
+    case ACT_GELU: return 0.5f * x * (1 + erff(x * 0.70710678f));
+    case ACT_GELU_TANH: return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x));
+    case ACT_QUICK_GELU: return times_sigmoid(x, 1.702f * x);
+    default: return x;
+  }
+}
+
+// Bias, (gated) activation and residual.
+template <class T, class Out>
+struct LinearOutputs {
+  using Args = LinearArgs;
+  const Args& args;
+
+  ZOO_DEVICE int pairs() const { return args.gate.weight ? int(args.up.features) : ceil_div(args.up.features, 2); }
+
+  ZOO_DEVICE Pair pair(int index) const {
+    if (args.gate.weight) return {{&args.up, index}, {&args.gate, index}, true};
+    return pair_of(args.up, 0, index, args.up.features);
+  }
+
+  // Takes the products of N consecutive pairs for one row.
+  template <int N>
+  ZOO_DEVICE void finish(int index, int row, float (&first)[N], float (&second)[N]) const {
+    const Pair features = pair(index);
+    add_biases<T>(features, first, second);
+    ZOO_UNROLL
+    for (int i = 0; i < N; i++) {
+      second[i] = activate(args.activation, second[i]);
+      first[i] = args.gate.weight ? first[i] * second[i] : activate(args.activation, first[i]);
+    }
+    write(row, features.first.index, first);
+    if (!args.gate.weight && features.has_second) write(row, features.second.index, second);
+  }
+
+  template <int N>
+  ZOO_DEVICE void write(int row, int feature, float (&y)[N]) const {
+    const i64 at = row * args.up.features + feature;
+    add_optional<float>(args.residual, at, y);
+    store((Out*)args.out + at, y);
+  }
+};
+
+// Bias, RoPE and cache write. Heads are numbered through the queries, then the keys, then the values.
+template <class T, class Out>
+struct QkvOutputs {
+  using Args = QkvArgs;
+  const Args& args;
+  const int dim = args.cache.head_dim, half = ceil_div(dim, 2);
+  const int first_key = args.query.count, first_value = first_key + args.key.count;
+
+  ZOO_DEVICE int pairs() const { return (first_value + int(args.value.count)) * half; }
+
+  ZOO_DEVICE int within_kind(int head) const {
+    return head - (head < first_key ? 0 : head < first_value ? first_key : first_value);
+  }
+
+  ZOO_DEVICE Pair pair(int index) const {
+    const int head = index / half;
+    const Heads& heads = head < first_key ? args.query : head < first_value ? args.key : args.value;
+    return pair_of(heads.projection, heads.first + within_kind(head) * heads.stride, index % half, dim);
+  }
+
+  template <int N>
+  ZOO_DEVICE void finish(int index, int row, float (&low)[N], float (&high)[N]) const {
+    const int head = index / half, offset = index % half;
+    const int tokens = int(args.input.rows) / int(args.cache.batch), sequence = row / tokens;
+    const Pair features = pair(index);
+    add_biases<T>(features, low, high);
+    if (args.rope && head < first_value) {
+      const float* angles = args.rope + i64(row) * dim + offset;
+      const auto cos = Pack<float, N>::load(angles), sin = Pack<float, N>::load(angles + half);
+      ZOO_UNROLL
+      for (int i = 0; i < N; i++) {
+        const float rotated = low[i] * cos[i] - high[i] * sin[i];
+        high[i] = high[i] * cos[i] + low[i] * sin[i];
+        low[i] = rotated;
+      }
+    }
+    T* to = (T*)args.out + (i64(row) * first_key + min(head, first_key)) * dim;
+    if (head >= first_key) {
+      if (sequence >= args.cache.state->sequences) return;  // a row that only fills up a graph's batch
+      to = cache_matrix<T>(args.cache, head < first_value ? KEYS : VALUES, sequence, within_kind(head)) +
+           (args.cache.state->past + row % tokens) * dim;
+    }
+    store(to + offset, low);
+    if (features.has_second) store(to + half + offset, high);
+  }
+};

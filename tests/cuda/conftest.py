@@ -1,0 +1,47 @@
+"""The tests here run on the executor, or with --gpu on a real card."""
+
+import pytest
+import torch
+
+from tests.cuda.executor import ORDERS, Executor
+from tests.cuda.executor.build import Builder
+from zoo.ops import backends
+from zoo.ops.cuda import CudaBackend
+from zoo.ops.cuda.gpu import Gpu
+
+
+@pytest.fixture(scope="session")
+def on_gpu(pytestconfig):
+    return pytestconfig.getoption("--gpu")
+
+
+@pytest.fixture(scope="session")
+def builder(pytestconfig):
+    return Builder(pytestconfig.getoption("--sanitize"))
+
+
+@pytest.fixture
+def cuda(on_gpu, builder, monkeypatch):
+    """A fresh CUDA back end, which `init_inference` selects for models on `cuda.gpu.device`."""
+    backend = CudaBackend(Gpu(torch.device("cuda", 0)) if on_gpu else Executor(builder))
+    monkeypatch.setattr(backends, "cuda_backend" if on_gpu else "_select_cpu", lambda *device: backend)
+    return backend
+
+
+@pytest.fixture
+def executor(on_gpu, request):
+    if on_gpu:
+        pytest.skip("needs the executor")
+    return request.getfixturevalue("cuda").gpu
+
+
+@pytest.fixture
+def in_every_order(cuda, on_gpu):
+    """Runs check(backend, device, ...) with the threads and blocks taken in each order."""
+
+    def run(check, *args, **kwargs):
+        for order in ORDERS[:1] if on_gpu else ORDERS:
+            cuda.gpu.order = order
+            check(cuda, cuda.gpu.device, *args, **kwargs)
+
+    return run

@@ -1,0 +1,63 @@
+"""A CUDA graph, on the CPU: launches and torch ops are replayed with frozen pointers and arguments."""
+
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+# Each of these waits for the GPU or copies from the host, which a capture does not allow.
+HOST_FUNCTIONS = {Tensor.tolist, Tensor.cpu, Tensor.numpy, torch.tensor, torch.as_tensor, torch.frombuffer}
+HOST_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+ALLOCATIONS = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided}
+
+
+class HostSync(RuntimeError):
+    pass
+
+
+class ForbidHostFunctions(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in HOST_FUNCTIONS:
+            raise HostSync(f"{function.__name__} waits for the host")
+        return function(*args, **(kwargs or {}))
+
+
+class Capture(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches, self._nodes, self._pool = [], [], []
+
+    @contextmanager
+    def recording(self):
+        with ForbidHostFunctions(), self:
+            yield
+
+    def add_launch(self, launch, run):
+        self.launches.append(launch)
+        self._nodes.append(run)
+
+    def replay(self):
+        # On a GPU other graphs of the pool write over all that was allocated during the capture.
+        with torch.inference_mode():
+            for tensor in self._pool:
+                tensor.fill_(torch.nan)
+            for node in self._nodes:
+                node()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if HOST_TAGS & set(op.tags):
+            raise HostSync(f"{op} waits for the host")
+        if op.is_view:
+            return op(*args, **kwargs)
+        if op._schema.is_mutable:  # nothing runs during a capture
+            self._nodes.append(lambda: op(*args, **kwargs))
+            return args[0]
+        result = op(*args, **kwargs)
+        self._pool.append(result)
+        if op.overloadpacket not in ALLOCATIONS:
+            self._nodes.append(lambda: result.copy_(op(*args, **kwargs)))
+        return result

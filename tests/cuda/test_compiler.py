@@ -1,0 +1,187 @@
+"""The kernels as NVRTC compiles them for real cards, and the cache of the results."""
+
+import functools
+import os
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from zoo import ops
+from zoo.errors import KernelError
+from zoo.ops.cuda import CudaBackend, compiler
+from zoo.ops.cuda.plans import Card, Kernel
+
+CARDS = [Card(80, 108), Card(89, 128), Card(90, 132), Card(100, 148)]
+# hidden size, MLP width, heads, KV heads, vocabulary
+SHAPES = {
+    "gpt2": (768, 3072, 12, 12, 50257),
+    "llama-1b": (2048, 8192, 32, 8, 128256),
+    "llama-8b": (4096, 14336, 32, 8, 128256),
+    "llama-70b": (8192, 28672, 64, 8, 128256),
+}
+ADVANCE = Kernel("advance", ())
+
+
+def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
+    """What a decode step launches. Nothing runs, so the weights are never given any memory."""
+    found = set()
+    gpu = SimpleNamespace(name="", card=card, device="cpu", launch=lambda launch, args: found.add(launch.kernel))
+    backend = CudaBackend(gpu)
+    backend._library_products = lambda x, norm, linears: dict.fromkeys(linears, x) if len(x) > 16 else {}
+
+    def linear(features, width):
+        return ops.Linear(torch.empty(features, width, dtype=dtype))
+
+    for name in shapes:
+        hidden, inner, heads, kv_heads, vocab = SHAPES[name]
+        dim, norm = hidden // heads, ops.Norm("rms", 0, torch.empty(hidden, dtype=dtype))
+        qkv = ops.QKV(*(ops.Heads(linear(n * dim, hidden), n, 0, dim) for n in (heads, kv_heads, kv_heads)))
+        for batch in batches:
+            cache = ops.CacheView(ops.CacheLayout(1, kv_heads, dim, dtype, torch.device("cpu")), batch, 1)
+            ids, head, up = torch.zeros(batch, dtype=torch.int64), linear(vocab, hidden), linear(inner, hidden)
+            with ops.using(backend):
+                x, rope = ops.embed(ids, head.weight), ops.rope_table(ids, torch.empty(dim // 2), 1)
+                attended = ops.attention(ops.qkv(x, qkv, cache, 0, norm=norm, rope=rope), ops.Scoring(1), cache, 0)
+                x = ops.linear(attended, linear(hidden, hidden), residual=x)
+                y = ops.linear(x, up, norm=norm, gate=None if name == "gpt2" else up, dtype=dtype)
+                x = ops.linear(y, linear(hidden, inner), residual=x)
+                ops.norm(x, norm, dtype)
+                ops.sample(ops.linear(x, head, norm=norm), ops.SampleState(ids, vocab))
+                ops.advance(ids, cache)
+    return sorted(found, key=repr)
+
+
+def disassemble(cubin, folder):
+    (folder / "kernel.cubin").write_bytes(cubin)
+    tool = next(file for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm").locate()
+    return subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
+
+
+def check_compiled(kernels, arch, folder):
+    with ThreadPoolExecutor(2) as pool:
+        compiled = list(pool.map(lambda kernel: compiler.compile_kernel(kernel, arch, "--ptxas-options=-v"), kernels))
+    for kernel, (cubin, log) in zip(kernels, compiled, strict=True):
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, (kernel, log)
+        assert "warning" not in log, log
+        if kernel.name in ("gemv", "mma", "attention"):
+            code = disassemble(cubin, folder)
+            # Only weights, keys and values are loaded past L1 (.NA). Eight such loads are in the loop.
+            streamed = re.findall(r"LDG\S*\.NA\S*", code)
+            assert len(streamed) >= 8 and all(".128" in load for load in streamed), (kernel, streamed)
+            assert ("HMMA.16816" in code) == (kernel.name == "mma"), kernel
+            assert not re.search(r"\b(LDL|STL)\b", code), kernel
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path):
+    kernels = kernels_of(card, torch.bfloat16)
+    assert {kernel.name for kernel in kernels} == {path.stem for path in compiler.source_folder().glob("*.cu")}
+    check_compiled(kernels, card.arch, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_other_dtypes_compile(dtype, tmp_path):
+    check_compiled(kernels_of(CARDS[2], dtype, ["llama-8b"], (1, 16)), 90, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("card", [Card(75, 40), *CARDS, Card(120, 170)], ids=lambda card: f"sm_{card.arch}")
+def test_every_dtype_on_every_card(card, dtype, tmp_path):
+    check_compiled(kernels_of(card, dtype), card.arch, tmp_path)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_projections_fill_an_h100_at_batch_one(name):
+    hidden, inner, *_ = SHAPES[name]
+    grids = []
+    gpu = SimpleNamespace(name="", card=CARDS[2], launch=lambda launch, args: grids.append(launch.grid[0]))
+    with ops.using(CudaBackend(gpu)):
+        for features, width in ((hidden, hidden), (hidden, inner), (inner, hidden)):
+            weight = torch.empty(features, width, dtype=torch.bfloat16)
+            ops.linear(weight[:1], ops.Linear(weight))
+    assert min(grids) >= 132
+
+
+def test_a_compile_error_names_the_kernel_and_the_cause():
+    with pytest.raises(KernelError, match=r"(?s)embed\.cu for sm_90.*Nonsense"):
+        compiler.compile_kernel(Kernel("embed", ("ZOO_T=Nonsense", "ZOO_N=1")), 90)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZOO_CACHE_DIR", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+@functools.cache
+def good_cubin():
+    return compiler.compile_kernel(ADVANCE, 90)[0]
+
+
+def test_a_kernel_is_compiled_once_for_each_card_and_source(cache, monkeypatch):
+    assert compiler.cubin_for(ADVANCE, 90) == good_cubin()
+    assert compiler.cubin_for(ADVANCE, 80) != good_cubin()
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *args: (b"anew", ""))
+    assert compiler.cubin_for(ADVANCE, 90) == good_cubin()
+    monkeypatch.setattr(compiler, "source_digest", lambda folder: "edited")
+    assert compiler.cubin_for(ADVANCE, 90) == b"anew"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_file_is_replaced(cache, damage):
+    compiler.cubin_for(ADVANCE, 90)
+    (path,) = cache.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert compiler.cubin_for(ADVANCE, 90) == good_cubin()
+    assert path.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written(cache, monkeypatch):
+    def read_only(*args, **kwargs):  # permission bits would not stop root
+        raise PermissionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", read_only)
+        assert compiler.cubin_for(ADVANCE, 90) == good_cubin()
+    assert not list(cache.iterdir())
+    cache.rmdir()
+    cache.write_text("a file is in the way")
+    assert compiler.cubin_for(ADVANCE, 90) == good_cubin()
+
+
+COMPILE = """
+import os, signal, sys
+from zoo.ops.cuda import compiler
+if sys.argv[1] == "die":  # at the worst moment: the file is written but not yet in place
+    os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+print("ready", flush=True)
+sys.stdin.read()
+print(compiler.cubin_for(compiler.Kernel("advance", ()), 90).hex())
+"""
+
+
+def compile_in_processes(*fates):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", COMPILE, fate], **pipes) for fate in fates]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * len(fates)
+    for process in processes:
+        process.stdin.close()
+    return [(process.stdout.read().strip(), process.wait()) for process in processes]
+
+
+def test_a_killed_process_and_two_at_once(cache):
+    assert compile_in_processes("die") == [("", -signal.SIGKILL)]
+    assert [path.suffix for path in cache.iterdir()] == [".part"]
+    assert compile_in_processes("live", "live") == [(good_cubin().hex(), 0)] * 2
+    assert sorted(path.suffix for path in cache.iterdir()) == ["", ".part"]

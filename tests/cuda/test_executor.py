@@ -1,0 +1,127 @@
+"""The executor must fail on the mistakes that it is there to find."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.cuda.executor import ORDERS, Executor
+from tests.cuda.executor.build import ROOT, SOURCES, Builder
+from tests.ops import kernel_cases as cases
+from zoo.errors import KernelError
+from zoo.ops.abi import abi
+from zoo.ops.cuda import CudaBackend
+from zoo.ops.cuda.plans import Card, plan
+
+BF16 = torch.bfloat16
+CHECKS = {
+    "gemv": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 1, 776, "layer", True, 20, "none", False, True, True),
+    "mma": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 9, 552, None, True, 150, "none", False, True, True),
+    "attention": lambda cuda: cases.check_attention(cuda, "cpu", BF16, 1, 1, 70, 1, 2, 64, True, True, 0, False),
+    "sample": lambda cuda: cases.check_sample(cuda, "cpu", 3000, 3.0, False, cases.ops.SampleSettings(False), batch=4),
+}
+
+
+def mutated(folder, file, old, new, occurrence=0):
+    shutil.copytree(SOURCES.parent, folder / "src")
+    path = folder / "src" / "cuda" / file
+    parts = path.read_text().split(old)
+    assert len(parts) > occurrence + 1, f"{file} no longer holds {old!r}"
+    path.write_text(old.join(parts[: occurrence + 1]) + new + old.join(parts[occurrence + 1 :]))
+    return path.parent
+
+
+def run_check(name, builder):
+    for order in ORDERS:
+        CHECKS[name](CudaBackend(Executor(builder, Card(90, 1), order)))
+
+
+BARRIERS = [
+    ("input.cuh", 0, "gemv"),
+    ("gemv.cu", 0, "gemv"),
+    ("mma.cu", 0, "mma"),
+    ("mma.cu", 1, "mma"),
+    ("attention.cu", 0, "attention"),
+    ("sample.cu", 0, "sample"),
+    ("sample.cu", 1, "sample"),
+]
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_checks_pass_on_the_shipped_source(builder, name):
+    run_check(name, builder)
+
+
+def test_every_barrier_is_listed():
+    assert sum(path.read_text().count("__syncthreads();") for path in SOURCES.iterdir()) == len(BARRIERS)
+
+
+@pytest.mark.parametrize(("file", "occurrence", "name"), BARRIERS)
+def test_a_removed_barrier_fails(tmp_path, file, occurrence, name):
+    sources = mutated(tmp_path, file, "__syncthreads();", "", occurrence)
+    with pytest.raises(AssertionError, match=r"^(assert|tokens|divergent)"):
+        run_check(name, Builder(sources=sources))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "name", "message"),
+    [
+        ("attention.cu", "key >= end ?", "key >= end - 1 ?", "attention", "^assert"),
+        ("gemv.cu", "  __syncthreads();", "  if (lane_index()) __syncthreads();", "gemv", "^divergent barrier"),
+        (
+            "gemv.cu",
+            "= warp_sum(totals[r][w])",
+            "= lane_index() ? warp_sum(totals[r][w]) : 0",
+            "gemv",
+            "^divergent warp",
+        ),
+    ],
+)
+def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, message):
+    with pytest.raises(AssertionError, match=message):
+        run_check(name, Builder(sources=mutated(tmp_path, file, old, new)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        # Loaded but never used, so only the sanitizer can tell.
+        ("+ k, k < width)", "+ k, k <= width)", "heap-buffer-overflow"),
+        ("stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
+        ("shared_memory() + STATISTICS_FLOATS;", "shared_memory() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
+    ],
+)
+def test_the_sanitizers_catch_an_index_off_by_one(tmp_path, old, new, message):
+    sources = mutated(tmp_path, "gemv.cu", old, new)
+    names = ("libasan.so", "libstdc++.so")
+    libraries = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names]
+    script = f"from tests.cuda.test_executor import *; run_check('gemv', Builder(True, type(ROOT)({str(sources)!r})))"
+    environment = os.environ | {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "change", [{"grid": (1, 65536, 1)}, {"grid": (0, 1, 1)}, {"threads": 2048}, {"shared_bytes": (48 << 10) + 4}]
+)
+def test_cudas_limits_hold(executor, change):
+    args = abi.AdvanceArgs(op=abi.OP_ADVANCE)
+    (launch,) = plan(args, executor.card, None)
+    with pytest.raises(KernelError, match="CUDA would refuse"):
+        executor.launch(replace(launch, **change), args)
+
+
+def test_a_graph_runs_nothing_while_capturing_and_freezes_pointers(cuda, executor):
+    table, ids = torch.arange(6.0).view(3, 2), [torch.tensor([0])]
+    out = cuda.embed(ids[0], table, None).fill_(-1)
+    replay = executor.capture(lambda: out.copy_(cuda.embed(ids[0], table, None) * 2))
+    assert out.tolist() == [[-1, -1]]
+    ids[0].fill_(1)
+    ids.insert(0, torch.tensor([2]))
+    replay()
+    assert out.tolist() == [[4, 6]]

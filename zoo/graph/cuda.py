@@ -1,0 +1,70 @@
+"""Replay through a CUDA graph, which is trusted only once it has matched an eager run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.errors import GraphError
+from zoo.graph.replay import Function, Replay
+from zoo.ops import using
+from zoo.ops.cuda import CudaBackend
+
+# Sets the function's inputs to made-up values that depend on a seed, and returns the buffers that a call changes.
+Rehearse = Callable[[int], list[Tensor]]
+BUCKET_STEP = 16
+LIBRARY_TOLERANCE = 2**-6  # of the largest value: cuBLAS may add in another order inside a graph
+
+
+def bucket(batch: int) -> int:
+    """The batch of the graph that serves `batch`: a power of two, or a multiple of 16."""
+    return 1 << (batch - 1).bit_length() if batch <= BUCKET_STEP else -(-batch // BUCKET_STEP) * BUCKET_STEP
+
+
+class CudaReplay(Replay):
+    lookahead = 1
+
+    def __init__(self, function: Function, backend: CudaBackend, rehearse: Rehearse, record: bool) -> None:
+        self._function, self._cuda = function, backend
+        self._graph: Callable[[], None] | None = None
+        self._stream: Any = backend.gpu.follow(None)
+        # Compiles and loads every kernel and starts cuBLAS, none of which may happen during a capture.
+        rehearse(0)
+        # Outside the graphs' pool, where another graph's replay would write over it.
+        self._result = torch.zeros_like(self._run_eagerly())
+        if record:
+            try:
+                self._graph = backend.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
+                self._check(rehearse)
+            except RuntimeError as error:
+                raise GraphError(str(error)) from error
+
+    def __call__(self) -> Tensor:
+        if self._graph is None:
+            return self._run_eagerly()
+        self._graph()
+        return self._result
+
+    def take_over(self) -> None:
+        self._stream = self._cuda.gpu.follow(self._stream)
+
+    def download(self, *tensors: Tensor) -> Callable[[], list[list[int]]]:
+        return self._cuda.gpu.download(tensors)
+
+    def _run_eagerly(self) -> Tensor:
+        with self._cuda.for_step() as backend, using(backend):
+            return self._function()
+
+    def _check(self, rehearse: Rehearse) -> None:
+        outcomes = []
+        for run in (self, self._run_eagerly):
+            changed = rehearse(1)
+            outcomes.append([tensor.nan_to_num() for tensor in (run(), *changed)])
+        if all(map(torch.equal, *outcomes)):
+            return
+        found, expected = outcomes[0][0].float(), outcomes[1][0].float()
+        is_close = (found - expected).abs().max() <= LIBRARY_TOLERANCE * expected.abs().max()
+        by_library = self._cuda.library_multiplies(len(found), self._result.dtype) and not torch.equal(found, expected)
+        if not (by_library and is_close):
+            raise GraphError("the first replay differs from an eager step")

@@ -1,0 +1,80 @@
+"""The back end that runs the CUDA kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.ops.abi import abi
+from zoo.ops.cuda.gpu import Gpu
+from zoo.ops.cuda.plans import MAX_OWN_ROWS, plan
+from zoo.ops.cuda.prefill import PromptAttention
+from zoo.ops.native import NativeBackend
+from zoo.ops.state import CacheView
+from zoo.ops.weights import Norm, Scoring
+
+MAX_OWN_QUERIES = 4
+
+
+class CudaBackend(NativeBackend):
+    name = "cuda"
+
+    def __init__(self, gpu: Gpu, prompt_attention: PromptAttention | None = None) -> None:
+        self.gpu, self.detail = gpu, f"{gpu.name}, sm_{gpu.card.arch}"
+        self.prompt_attention = prompt_attention or PromptAttention(gpu.card.arch)
+
+    def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
+        return rows > MAX_OWN_ROWS
+
+    def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
+        attend = self.prompt_attention if cache.tokens > MAX_OWN_QUERIES else super().attention
+        return attend(query, scoring, cache, layer)
+
+    def launch(self, args: Any) -> None:
+        workspaces = []  # torch's allocator orders their reuse after these launches
+
+        def allocate(floats: int) -> int:
+            workspaces.append(torch.empty(floats, dtype=torch.float32, device=self.gpu.device))
+            return workspaces[-1].data_ptr()
+
+        for launch in plan(args, self.gpu.card, allocate):
+            self.gpu.launch(launch, args)
+
+    @contextmanager
+    def for_step(self) -> Iterator["CudaBackend"]:
+        """A back end for code in which only ops read the results of ops, until the block ends."""
+        folding = NormFolding(self.gpu, self.prompt_attention)
+        yield folding
+        folding.flush()
+
+
+class NormFolding(CudaBackend):
+    """Holds a norm back. If a projection of its result comes next, that kernel does both, which saves a launch."""
+
+    _held: Any = None
+    _operands: tuple[object, ...] = ()
+
+    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+        out = super().norm(x, norm, dtype)
+        self._operands = x, norm, out  # or their memory could be handed out before the launch
+        return out
+
+    def launch(self, args: Any) -> None:
+        held = self._held
+        if held is not None and args.op in (abi.OP_LINEAR, abi.OP_QKV):
+            is_next = args.input.data == held.out and args.input.norm == abi.NORM_NONE
+            if is_next and getattr(args, "residual", None) != held.out:
+                args.input, self._held = held.input, None
+                args.input.normed = held.out
+        self.flush()
+        if args.op == abi.OP_NORM and args.out_dtype == abi.FLOAT32 and args.input.rows <= MAX_OWN_ROWS:
+            self._held = args
+        else:
+            super().launch(args)
+
+    def flush(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            super().launch(held)

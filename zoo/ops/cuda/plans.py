@@ -1,0 +1,144 @@
+"""Which kernels run an op, specialized how, on which grid. Plain arithmetic, with no GPU in sight."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from zoo.errors import KernelError
+from zoo.ops.abi import abi
+
+# These mirror constants of the kernels. The executor checks thread counts, and AddressSanitizer the shared memory.
+WARP, PROJECTION_WARPS, STATISTICS_FLOATS, MAX_OWN_ROWS = 32, 8, 32, 16
+PROJECTION_THREADS, ATTENTION_THREADS, EPILOGUE_THREADS = PROJECTION_WARPS * WARP, 128, 128
+MAX_SPLITS = 64
+TYPES = {abi.FLOAT32: "float", abi.BFLOAT16: "Bf16", abi.FLOAT16: "Fp16"}
+
+Allocate = Callable[[int], int]  # a number of floats to the address of that much device memory
+
+
+@dataclass(frozen=True)
+class Card:
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # of the function, and of its .cu file
+    macros: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+
+
+def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
+    """Also fills in the fields of `args` that only the CUDA kernels use."""
+    match args.op:
+        case abi.OP_LINEAR | abi.OP_QKV:
+            return [_projection(args, card)]
+        case abi.OP_ATTENTION:
+            return _attention(args, card, allocate)
+        case abi.OP_EMBED:
+            n = _vector(8, [args.width], [args.table, args.residual, args.out])
+            return [_launch("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
+        case abi.OP_NORM:
+            x = args.input
+            types = {"IN": TYPES[x.dtype], "T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
+            n = _vector(8, [x.width], [*_addresses(x), args.out])
+            return [_launch("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
+        case abi.OP_ROPE_TABLE:
+            return [_launch("rope_table", (args.rows,), 64)]
+        case abi.OP_SAMPLE if args.vocab < 2**24:
+            args.scores = allocate(args.batch * args.vocab)
+            return [_launch("sample", (args.batch,), 1024, WARP)]
+        case abi.OP_ADVANCE:
+            return [_launch("advance", (1,), 64)]
+    raise KernelError(f"no CUDA kernel takes these {type(args).__name__}")
+
+
+def _projection(args: Any, card: Card) -> Launch:
+    x, dtype = args.input, args.dtype
+    if args.op == abi.OP_LINEAR:
+        gated, features = bool(args.gate.weight), args.up.features
+        projections, pairs = [args.up, args.gate], features if gated else _ceil_div(features, 2)
+        macros = {"OUTPUTS": "LinearOutputs", "T": TYPES[dtype], "OUT": TYPES[args.out_dtype]}
+        runs, touched = [features, pairs], [args.out, args.residual]
+    else:
+        parts, half = [args.query, args.key, args.value], _ceil_div(args.cache.head_dim, 2)
+        projections, pairs = [part.projection for part in parts], half * sum(part.count for part in parts)
+        macros = {"OUTPUTS": "QkvOutputs", "T": TYPES[dtype], "OUT": TYPES[dtype]}
+        runs = [args.cache.head_dim, half, *(n for p in parts for n in (p.first, p.stride, p.projection.features))]
+        touched = [args.out, args.rope]
+
+    if projections[0].product:
+        n = _vector(8, runs, [*touched, *(address for p in projections for address in (p.product, p.bias))])
+        return _launch("epilogue", (x.rows, _ceil_div(pairs, n * EPILOGUE_THREADS)), EPILOGUE_THREADS, N=n, **macros)
+    if x.norm_weight and x.norm_dtype != dtype:
+        raise KernelError("a projection and its norm differ in dtype")
+
+    macros["IN"] = TYPES[x.dtype]
+    wide = 4 if dtype == x.dtype == abi.FLOAT32 else 8
+    n = _vector(wide, [x.width], [*_addresses(x), *(projection.weight for projection in projections)])
+    if 1 < x.rows <= MAX_OWN_ROWS and dtype != abi.FLOAT32 and n > 1 and card.arch >= 80:
+        # Twice the weights a tile halves the traffic in activations, if there are tiles enough.
+        pair_tiles, row_tiles = 2 if pairs >= 32 * card.multiprocessors else 1, _ceil_div(x.rows, 8)
+        blocks = min(_ceil_div(pairs, 8 * pair_tiles), 4 * card.multiprocessors)
+        shared = STATISTICS_FLOATS + PROJECTION_THREADS * pair_tiles * row_tiles * 4
+        tiles = {"PAIR_TILES": pair_tiles, "ROW_TILES": row_tiles}
+        as_stored = int(x.dtype == dtype and x.norm == abi.NORM_NONE)
+        return _launch("mma", (blocks,), PROJECTION_THREADS, shared, AS_STORED=as_stored, **tiles, **macros)
+
+    # More warps share a pair until there are two blocks a multiprocessor, or lanes would have nothing to load.
+    split, rows = 1, 1 if x.rows == 1 else 4
+    while (
+        split < PROJECTION_WARPS
+        and pairs * split < 2 * card.multiprocessors * PROJECTION_WARPS
+        and split * WARP * n < x.width
+    ):
+        split *= 2
+    grid = _ceil_div(pairs * split, PROJECTION_WARPS), _ceil_div(x.rows, rows)
+    shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * 2
+    return _launch("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, SPLIT=split, **macros)
+
+
+def _attention(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
+    cache, dtype = args.cache, TYPES[args.dtype]
+    dim, rows, group = cache.head_dim, cache.batch * args.tokens, args.heads // cache.kv_heads
+    n = _vector(4 if args.dtype == abi.FLOAT32 else 8, [dim], [args.query])
+    lanes = min(WARP, 1 << (_ceil_div(dim, n) - 1).bit_length())
+    chunks = _ceil_div(dim, n * lanes)
+    parts = _ceil_div(group, 4 if chunks == 1 else 1)  # more heads than this would not fit in registers
+    heads = _ceil_div(group, parts)
+    args.splits = min(MAX_SPLITS, _ceil_div(2 * card.multiprocessors, rows * cache.kv_heads * parts))
+
+    grid, shared = (rows, cache.kv_heads * parts, args.splits), heads * ATTENTION_THREADS // lanes * (2 + dim)
+    first = _launch("attention", grid, ATTENTION_THREADS, shared, T=dtype, N=n, LANES=lanes, CHUNKS=chunks, HEADS=heads)
+    if args.splits == 1:
+        return [first]
+    args.partials = allocate(rows * args.heads * args.splits * (2 + dim))
+    return [first, _launch("attention_merge", (rows, args.heads), ATTENTION_THREADS, T=dtype)]
+
+
+def _launch(name: str, grid: tuple[int, ...], threads: int, shared_floats: int = 0, /, **macros: object) -> Launch:
+    x, y, z = (*grid, 1, 1)[:3]
+    kernel = Kernel(name, tuple(f"ZOO_{macro}={value}" for macro, value in macros.items()))
+    return Launch(kernel, (x, y, z), threads, 4 * shared_floats)
+
+
+def _vector(wide: int, sizes: list[int], addresses: list[int | None]) -> int:
+    """How many elements a thread may move at once."""
+    fits = all(size % wide == 0 for size in sizes) and all((address or 0) % 16 == 0 for address in addresses)
+    return wide if fits else 1
+
+
+def _addresses(x: Any) -> list[int | None]:
+    return [x.data, x.norm_weight, x.norm_bias, x.normed]
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
