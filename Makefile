@@ -18,7 +18,7 @@ test: lint test-sanitized test-cuda
 	$(BIN)/pytest -q --ignore tests/cuda
 
 test-full: test test-oldest .venv/.extra-bench .venv/.extra-notebooks
-	$(BIN)/pytest -q -m slow
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -q -m slow
 
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .
@@ -45,11 +45,13 @@ test-cuda: .venv/.extra-dev
 
 # Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
 ON_GPU := tests/cuda/test_kernels.py tests/cuda/test_models.py tests/cuda/test_flash.py
+# cuda-bindings asks the driver for functions that it may lack, which would count as errors.
+SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 test-gpu:
 	$(PYTHON) -m pytest -q --gpu $(ON_GPU)
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k each_form
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k 'each_form or every_filter'
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k each_form
+	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k 'each_form or every_filter'
 
 test-oldest: .venv-oldest/.zoo
 	$(OLDEST)/pytest -q

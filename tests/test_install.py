@@ -63,6 +63,13 @@ def test_from_a_wheel(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_with_clang(tmp_path):
+    pip("install", ROOT, "--target", tmp_path, env=os.environ | {"CXX": "clang++"})
+    assert use(tmp_path)[0] == "cpu"
+
+
+@pytest.mark.slow
 def test_from_a_git_url(tmp_path):
     pip("install", f"git+{ROOT.as_uri()}", "--target", tmp_path / "site")
     assert use(tmp_path / "site")[0] == "cpu"

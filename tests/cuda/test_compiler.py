@@ -42,6 +42,7 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
     for name in shapes:
         hidden, inner, heads, kv_heads, vocab = SHAPES[name]
         dim, norm = hidden // heads, ops.Norm("rms", 0, torch.empty(hidden, dtype=dtype))
+        norm = ops.Norm("layer", 0, norm.weight, norm.weight) if name == "gpt2" else norm
         qkv = ops.QKV(*(ops.Heads(linear(n * dim, hidden), n, 0, dim) for n in (heads, kv_heads, kv_heads)))
         for batch in batches:
             cache = ops.CacheView(ops.CacheLayout(1, kv_heads, dim, dtype, torch.device("cpu")), batch, 1)
@@ -72,9 +73,10 @@ def check_compiled(kernels, arch, folder):
         assert "warning" not in log, log
         if kernel.name in ("gemv", "mma", "attention"):
             code = disassemble(cubin, folder)
-            # Only weights, keys and values are loaded past L1 (.NA). Eight such loads are in the loop.
+            # Only weights, keys and values are loaded past L1 (.NA). The loop holds several at once.
             streamed = re.findall(r"LDG\S*\.NA\S*", code)
-            assert len(streamed) >= 8 and all(".128" in load for load in streamed), (kernel, streamed)
+            unrolled = dict(macro.split("=") for macro in kernel.macros).get("ZOO_UNROLLED", 4)
+            assert len(streamed) >= 2 * int(unrolled) and all(".128" in load for load in streamed), (kernel, streamed)
             assert ("HMMA.16816" in code) == (kernel.name == "mma"), kernel
             assert not re.search(r"\b(LDL|STL)\b", code), kernel
 

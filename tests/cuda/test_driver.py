@@ -25,7 +25,6 @@ from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.cuda.plans import Kernel, Launch
 
 torch.cuda.get_device_properties = lambda device: Fake(name="Fake", major=9, minor=0, multi_processor_count=132)
-torch.cuda.Stream = lambda device: None
 torch.cuda.current_stream = lambda device: Fake(cuda_stream=stream)
 gpu, launch = Gpu(torch.device("cuda", 1)), Launch(Kernel("advance", ()), (2, 3, 4), 64, 128)
 for stream in (0, 2**40):

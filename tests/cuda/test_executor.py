@@ -17,11 +17,11 @@ from zoo.ops.abi import abi
 from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.plans import Card, plan
 
-BF16 = torch.bfloat16
+F32, BF16 = torch.float32, torch.bfloat16
 CHECKS = {
     "gemv": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 1, 776, "layer", True, 20, "none", False, True, True),
     "mma": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 9, 552, None, True, 150, "none", False, True, True),
-    "attention": lambda cuda: cases.check_attention(cuda, "cpu", BF16, 1, 1, 70, 1, 2, 64, True, True, 0, False),
+    "attention": lambda cuda: cases.check_attention(cuda, "cpu", F32, 1, 1, 70, 1, 2, 64, False, False, 0, False),
     "sample": lambda cuda: cases.check_sample(cuda, "cpu", 3000, 3.0, False, cases.ops.SampleSettings(False), batch=4),
 }
 
@@ -74,8 +74,8 @@ def test_a_removed_barrier_fails(tmp_path, file, occurrence, name):
         ("gemv.cu", "  __syncthreads();", "  if (lane_index()) __syncthreads();", "gemv", "^divergent barrier"),
         (
             "gemv.cu",
-            "= warp_sum(totals[r][w])",
-            "= lane_index() ? warp_sum(totals[r][w]) : 0",
+            "= warp_sum(totals[i / SUMS][i % SUMS])",
+            "= lane_index() ? warp_sum(totals[i / SUMS][i % SUMS]) : 0",
             "gemv",
             "^divergent warp",
         ),
@@ -90,7 +90,7 @@ def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, messa
     ("old", "new", "message"),
     [
         # Loaded but never used, so only the sanitizer can tell.
-        ("+ k, k < width)", "+ k, k <= width)", "heap-buffer-overflow"),
+        ("+ k, inside(k))", "+ k, inside(k - 1))", "heap-buffer-overflow"),
         ("stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
         ("shared_memory() + STATISTICS_FLOATS;", "shared_memory() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
     ],

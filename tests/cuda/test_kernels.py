@@ -35,6 +35,7 @@ def test_embed_norm_and_rope_table(in_every_order, **case):
 PROJECTIONS = [
     (BF16, 1, 776, 7, 132, "gemv"),
     (F16, 1, 2120, 67, 1, "gemv"),
+    (BF16, 1, 2048, 18, 1, "gemv"),
     (F32, 1, 1100, 5, 132, "gemv"),
     (BF16, 1, 77, 9, 132, "gemv"),
     (F32, 7, 36, 33, 1, "gemv"),
@@ -57,6 +58,7 @@ def test_each_form_of_linear(cuda, in_every_order, monkeypatch, dtype, rows, wid
     mlp_in = {"norm": "layer", "residual": False, "activation": "silu", "gated": True, "wide_input": True}
     mlp_out = {"norm": None, "residual": True, "activation": "none", "gated": False, "wide_input": False}
     in_every_order(cases.check_linear, **shape, **mlp_in)
+    in_every_order(cases.check_linear, **shape, **mlp_in | {"norm": "rms"})
     in_every_order(cases.check_linear, **shape, **mlp_out)
     assert names - {"norm_rows"} == {kernel}
 

@@ -316,6 +316,19 @@ def test_the_guard_finds_a_host_synchronization(cuda, executor, pair, monkeypatc
     check_without_graphs(pair, "waits for the host")
 
 
+def test_a_broken_capture_leaves_torch_usable(cuda, pair, on_gpu, monkeypatch):
+    if not on_gpu:
+        pytest.skip("needs a GPU")
+    embed = type(cuda).embed
+    with monkeypatch.context() as patch:
+        patch.setattr(type(cuda), "embed", lambda self, ids, *rest: (ids[0].item(), embed(self, ids, *rest))[1])
+        check_without_graphs(pair, "")
+    assert torch.randn(4, device=cuda.gpu.device).isfinite().all()
+    plain, model = pair()
+    same_tokens(plain, model, prompt(1, 4))
+    assert_on_cuda(model)
+
+
 def test_a_base_model(cuda):
     plain, ids = tiny("opt", hf.AutoModel).to(cuda.gpu.device), prompt(2, 5).to(cuda.gpu.device)
     model = fuse(plain, device=cuda.gpu.device)

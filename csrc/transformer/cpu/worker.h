@@ -15,7 +15,7 @@ inline Range split(i64 count, i64 parts, i64 part) { return {count * part / part
 
 // The items that one thread has yet to start. Empty between ops.
 struct alignas(CACHE_LINE) Backlog {
-  struct Items {
+  struct alignas(8) Items {  // or Clang calls libatomic
     int32_t begin, end;
   };
   std::atomic<Items> items{Items{0, 0}};

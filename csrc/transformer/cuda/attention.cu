@@ -1,7 +1,7 @@
 // Split-KV decode attention, with grouped heads, padding, ALiBi and a sliding window.
 //
 // ZOO_LANES neighbouring lanes read one key together and keep a running softmax for ZOO_HEADS query heads,
-// so a group's keys and values are read once. Each lane has UNROLL keys and values in flight.
+// so a group's keys and values are read once. Each lane fetches UNROLL keys and values at a time.
 // Grid: x over rows, y over KV heads and the parts of their groups, z over splits.
 #include "attention.cuh"
 
@@ -26,7 +26,7 @@ ZOO_KERNEL(attention, THREADS, 2, AttentionArgs) {
   // ALiBi counts from the query: softmax ignores the shift, and the sum keeps its precision.
   const int last = max(0, query.end_key - 1), origin = positions ? positions[last] : last;
 
-  float q[HEADS][CHUNKS][N] = {}, weighted[HEADS][CHUNKS][N] = {}, slopes[HEADS], peaks[HEADS], totals[HEADS] = {};
+  float q[HEADS][CHUNKS][N], weighted[HEADS][CHUNKS][N] = {}, slopes[HEADS], peaks[HEADS], totals[HEADS] = {};
   ZOO_UNROLL
   for (int h = 0; h < HEADS; h++) {
     const int head = first_head + min(h, heads - 1);
@@ -35,7 +35,8 @@ ZOO_KERNEL(attention, THREADS, 2, AttentionArgs) {
     ZOO_UNROLL
     for (int c = 0; c < CHUNKS; c++) {
       const int d = c * LANES * N + column;
-      if (d < dim) load((const T*)args.query + (query.row * args.heads + head) * dim + d, q[h][c]);
+      // No branch, so that all heads' loads are in flight together. Past the end, the key is zero.
+      load((const T*)args.query + (query.row * args.heads + head) * dim + min(d, dim - N), q[h][c]);
     }
   }
 
@@ -51,6 +52,8 @@ ZOO_KERNEL(attention, THREADS, 2, AttentionArgs) {
       for (int c = 0; c < CHUNKS; c++) {
         const int d = c * LANES * N + column;
         k[u][c] = Pack<T, N>::stream(keys + i64(key) * dim + d, key < end && d < dim);
+        // The compiler sinks the values' loads down to their use, but leaves a prefetch where it is.
+        if (key < end && d < dim) prefetch_to_l2(values + i64(key) * dim + d);
         v[u][c] = Pack<T, N>::stream(values + i64(key) * dim + d, key < end && d < dim);
       }
     }

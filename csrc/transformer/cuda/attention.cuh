@@ -4,7 +4,7 @@
 #include "cache.cuh"
 
 constexpr int THREADS = 128;
-constexpr int MIN_SPLIT_KEYS = 64;
+constexpr int MIN_SPLIT_KEYS = 32;
 constexpr float LOWEST = -3e38f;  // a finite stand-in for "no score yet", so that differences are never NaN
 
 // A softmax over some of the keys is these two numbers, followed by head_dim weighted values.

@@ -88,13 +88,16 @@ ZOO_DEVICE void store(T* to, const float (&x)[N]) {
   Pack<T, N>::round(x).store(to);
 }
 
-// x += data[offset...], where there is any `data`.
 template <class T, int N>
-ZOO_DEVICE void add_optional(const void* data, i64 offset, float (&x)[N]) {
-  if (!data) return;
+ZOO_DEVICE void add(const void* data, i64 offset, float (&x)[N]) {
   const auto pack = Pack<T, N>::load((const T*)data + offset);
   ZOO_UNROLL
   for (int i = 0; i < N; i++) x[i] += pack[i];
+}
+
+template <class T, int N>
+ZOO_DEVICE void add_optional(const void* data, i64 offset, float (&x)[N]) {
+  if (data) add<T>(data, offset, x);
 }
 
 // Combines over each group of LANES neighbouring lanes. All of them get the same result.

@@ -4,6 +4,7 @@
 #include "common.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
+constexpr NormKind NORM = ZOO_NORM;
 constexpr int MAX_ROWS = 16;
 constexpr int STATISTICS_FLOATS = 2 * MAX_ROWS;  // of shared memory
 
@@ -24,26 +25,31 @@ struct Rows {
 
   // The whole block calls this before any `moments`.
   ZOO_DEVICE void measure() const {
-    if (input.norm == NORM_LAYER) sum_rows<false>(shared);
-    if (input.norm != NORM_NONE) sum_rows<true>(shared + MAX_ROWS);
+    if (NORM == NORM_LAYER) sum_rows<false>(shared);
+    if (NORM != NORM_NONE) sum_rows<true>(shared + MAX_ROWS);
   }
 
   ZOO_DEVICE Moments moments(int index) const {
-    if (input.norm == NORM_NONE) return {0, 1};
+    if (NORM == NORM_NONE) return {0, 1};
     return {mean(index), rsqrtf(average(shared + MAX_ROWS, index) + float(input.eps))};
   }
 
   ZOO_DEVICE void read(int index, Moments moments, int k, float (&x)[N]) const {
     load(row(index) + k, x);
-    if (input.norm == NORM_NONE) return;
-    ZOO_UNROLL
-    for (int i = 0; i < N; i++) x[i] = (x[i] - moments.mean) * moments.scale;
-    if (input.norm_weight) {
+    if (NORM != NORM_NONE) {
+      ZOO_UNROLL
+      for (int i = 0; i < N; i++) x[i] = (x[i] - moments.mean) * moments.scale;
+      apply_weights(k, x);
+    }
+  }
+
+  ZOO_DEVICE void apply_weights(int k, float (&x)[N]) const {
+    if (ZOO_NORM_WEIGHT) {
       const auto weight = Pack<W, N>::load((const W*)input.norm_weight + k);
       ZOO_UNROLL
       for (int i = 0; i < N; i++) x[i] *= weight[i];
     }
-    add_optional<W>(input.norm_bias, k, x);
+    if (ZOO_NORM_BIAS) add<W>(input.norm_bias, k, x);
   }
 
   // The whole block writes the normed rows to their places in `out`.
@@ -59,7 +65,7 @@ struct Rows {
     }
   }
 
-  ZOO_DEVICE float mean(int index) const { return input.norm == NORM_LAYER ? average(shared, index) : 0; }
+  ZOO_DEVICE float mean(int index) const { return NORM == NORM_LAYER ? average(shared, index) : 0; }
 
   ZOO_DEVICE float average(const float* sums, int index) const {
     float total = 0;

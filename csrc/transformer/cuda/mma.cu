@@ -95,5 +95,5 @@ ZOO_KERNEL(mma, THREADS, 2, Outputs::Args) {
     }
     __syncthreads();  // before the next tile writes over the partial sums
   }
-  if (args.input.normed && blockIdx.x == 0) rows.write(args.input.normed);
+  if (ZOO_WRITES_NORMED && blockIdx.x == 0) rows.write(args.input.normed);
 }

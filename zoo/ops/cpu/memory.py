@@ -10,6 +10,7 @@ from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
+TOUCH_BYTES = 32 * HUGE_PAGE
 HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 
@@ -17,7 +18,9 @@ class Arena(mmap.mmap):
     """Hands out tensors one after another, and is unmapped with the last of them."""
 
     addresses: range
+    end: int
     used: int
+    touched: int
 
     @classmethod
     def holding(cls, sizes: list[int]) -> "Arena":
@@ -27,6 +30,7 @@ class Arena(mmap.mmap):
             arena.madvise(mmap.MADV_HUGEPAGE)
         start = torch.frombuffer(arena, dtype=torch.uint8).data_ptr()
         arena.addresses, arena.used = range(start, start + total), -start % HUGE_PAGE
+        arena.touched, arena.end = arena.used, arena.used + total - HUGE_PAGE
         _arenas.add(arena)
         return arena
 
@@ -34,6 +38,10 @@ class Arena(mmap.mmap):
         # Each tensor gets a storage of its own, so that nothing takes parameters for views of one another.
         tensor = torch.frombuffer(self, dtype=dtype, count=shape.numel(), offset=self.used)
         self.used += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+        if self.used > self.touched:  # threads that fill one small tensor would queue for the same page
+            size = min(max(self.used - self.touched, TOUCH_BYTES), self.end - self.touched)
+            torch.frombuffer(self, dtype=torch.uint8, count=size, offset=self.touched).zero_()
+            self.touched += size
         return tensor.view(shape)
 
 

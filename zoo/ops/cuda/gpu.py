@@ -1,8 +1,8 @@
 """All the code that only a GPU can run. The executor in tests/cuda stands in for this one class."""
 
 import ctypes
+import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +15,18 @@ from zoo.ops.cuda.compiler import cubin_for, nvrtc_version
 from zoo.ops.cuda.plans import Card, Kernel, Launch
 
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph breaks a capture, and the collector might."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Gpu:
@@ -30,8 +42,7 @@ class Gpu:
         # The primary context is torch's. A new thread may not have it current yet, so each call pushes it.
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index))
         self._functions: dict[Kernel, Any] = {}
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._capture_stream = torch.cuda.Stream(device)
+        self._anchors: list[torch.cuda.CUDAGraph] = []
         self._replaying, self._replay_stream = threading.Lock(), None
 
     def launch(self, launch: Launch, args: ctypes.Structure) -> None:
@@ -44,18 +55,15 @@ class Gpu:
 
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Records what `function` launches, without running it, and returns a call that replays that."""
-        graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(self.device):
-            # A pool dies with its last graph, so it is taken from a living one, which is held meanwhile.
-            sibling = next(iter(self._graphs), None)
-            pool = None if sibling is None else sibling.pool()
-            # The outer stream context restores the caller's stream even if ending the capture fails.
-            with (
-                torch.cuda.stream(torch.cuda.current_stream()),
-                torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"),
-            ):
-                function()
-            self._graphs.add(graph)
+        with _capturing, torch.cuda.device(self.device), _without_collection():
+            if not self._anchors:
+                self._start_pool()
+            try:
+                graph = self._record(function, self._anchors[-1].pool())
+            except BaseException:
+                # A broken capture spoils its pool, and leaves torch's CUDA generator locked until one succeeds.
+                self._start_pool()
+                raise
 
         def replay() -> None:
             # Graphs in one pool share scratch memory, so they must never overlap, whatever the callers' streams.
@@ -82,6 +90,21 @@ class Gpu:
             return [copy.tolist() for copy in copies]
 
         return wait
+
+    def _start_pool(self) -> None:
+        """A pool dies with its last graph, and cuBLAS keeps a workspace in it, so a tiny graph holds it for good."""
+        self._capture_stream, scratch = torch.cuda.Stream(self.device), torch.empty(1, device=self.device)
+        self._anchors.append(self._record(scratch.zero_, pool=None))  # never replayed
+
+    def _record(self, function: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # The outer context restores the caller's stream even if ending the capture fails.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool=pool, stream=self._capture_stream, capture_error_mode="thread_local"),
+        ):
+            function()
+        return graph
 
     def _function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:

@@ -12,6 +12,7 @@ WARP, PROJECTION_WARPS, STATISTICS_FLOATS, MAX_OWN_ROWS = 32, 8, 32, 16
 PROJECTION_THREADS, ATTENTION_THREADS, EPILOGUE_THREADS = PROJECTION_WARPS * WARP, 128, 128
 MAX_SPLITS = 64
 TYPES = {abi.FLOAT32: "float", abi.BFLOAT16: "Bf16", abi.FLOAT16: "Fp16"}
+NORMS = {getattr(abi, name): name for name in ("NORM_NONE", "NORM_LAYER", "NORM_RMS")}
 
 Allocate = Callable[[int], int]  # a number of floats to the address of that much device memory
 
@@ -48,7 +49,7 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
             return [_launch("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
         case abi.OP_NORM:
             x = args.input
-            types = {"IN": TYPES[x.dtype], "T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
+            types = _input_macros(x) | {"T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
             n = _vector(8, [x.width], [*_addresses(x), args.out])
             return [_launch("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
         case abi.OP_ROPE_TABLE:
@@ -66,7 +67,7 @@ def _projection(args: Any, card: Card) -> Launch:
     if args.op == abi.OP_LINEAR:
         gated, features = bool(args.gate.weight), args.up.features
         projections, pairs = [args.up, args.gate], features if gated else _ceil_div(features, 2)
-        macros = {"OUTPUTS": "LinearOutputs", "T": TYPES[dtype], "OUT": TYPES[args.out_dtype]}
+        macros: dict[str, Any] = {"OUTPUTS": "LinearOutputs", "T": TYPES[dtype], "OUT": TYPES[args.out_dtype]}
         runs, touched = [features, pairs], [args.out, args.residual]
     else:
         parts, half = [args.query, args.key, args.value], _ceil_div(args.cache.head_dim, 2)
@@ -81,7 +82,7 @@ def _projection(args: Any, card: Card) -> Launch:
     if x.norm_weight and x.norm_dtype != dtype:
         raise KernelError("a projection and its norm differ in dtype")
 
-    macros["IN"] = TYPES[x.dtype]
+    macros |= _input_macros(x) | {"WRITES_NORMED": int(bool(x.normed))}
     wide = 4 if dtype == x.dtype == abi.FLOAT32 else 8
     n = _vector(wide, [x.width], [*_addresses(x), *(projection.weight for projection in projections)])
     if 1 < x.rows <= MAX_OWN_ROWS and dtype != abi.FLOAT32 and n > 1 and card.arch >= 80:
@@ -93,17 +94,21 @@ def _projection(args: Any, card: Card) -> Launch:
         as_stored = int(x.dtype == dtype and x.norm == abi.NORM_NONE)
         return _launch("mma", (blocks,), PROJECTION_THREADS, shared, AS_STORED=as_stored, **tiles, **macros)
 
+    return _gemv(x, pairs, n, card, macros)
+
+
+def _gemv(x: Any, pairs: int, n: int, card: Card, macros: dict[str, Any]) -> Launch:
     # More warps share a pair until there are two blocks a multiprocessor, or lanes would have nothing to load.
-    split, rows = 1, 1 if x.rows == 1 else 4
-    while (
-        split < PROJECTION_WARPS
-        and pairs * split < 2 * card.multiprocessors * PROJECTION_WARPS
-        and split * WARP * n < x.width
-    ):
+    split, wanted_warps = 1, 2 * card.multiprocessors * PROJECTION_WARPS
+    while split < PROJECTION_WARPS and pairs * split < wanted_warps and split * WARP * n < x.width:
         split *= 2
+    rows, step = 1 if x.rows == 1 else 4, split * WARP * n
+    unrolled = min(4, _ceil_div(x.width, step))
+    loop = {"SPLIT": split, "UNROLLED": unrolled, "WHOLE_STEPS": int(x.width % (unrolled * step) == 0)}
+    scales_last = x.norm == abi.NORM_RMS and not x.norm_bias and not x.normed
     grid = _ceil_div(pairs * split, PROJECTION_WARPS), _ceil_div(x.rows, rows)
-    shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * 2
-    return _launch("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, SPLIT=split, **macros)
+    shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * (3 if scales_last else 2)
+    return _launch("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, **loop, **macros)
 
 
 def _attention(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
@@ -134,6 +139,11 @@ def _vector(wide: int, sizes: list[int], addresses: list[int | None]) -> int:
     """How many elements a thread may move at once."""
     fits = all(size % wide == 0 for size in sizes) and all((address or 0) % 16 == 0 for address in addresses)
     return wide if fits else 1
+
+
+def _input_macros(x: Any) -> dict[str, Any]:
+    weights = {"NORM_WEIGHT": int(bool(x.norm_weight)), "NORM_BIAS": int(bool(x.norm_bias))}
+    return {"IN": TYPES[x.dtype], "NORM": NORMS[x.norm], **weights}
 
 
 def _addresses(x: Any) -> list[int | None]:
