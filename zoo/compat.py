@@ -59,17 +59,19 @@ def module_state(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module), module._modules, module._forward_hooks, module._forward_pre_hooks]
 
 
-def ambient_mode(device: torch.device) -> str | None:
-    """Names a torch setting, active in this thread, that needs the original operations."""
+def intercepting_mode() -> str | None:
+    """Names something, active in this thread, that must see the original operations or modules."""
     if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
         return "a torch.jit or torch.func transform is active"
     if torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
         return "a dispatch mode or forward-mode differentiation is active"
-    if torch.is_autocast_enabled(device.type):
-        return "autocast is on"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global module hook is set"
     return None
+
+
+def ambient_mode(device: torch.device) -> str | None:
+    return intercepting_mode() or ("autocast is on" if torch.is_autocast_enabled(device.type) else None)
 
 
 def storage_users(tensor: Tensor) -> int:

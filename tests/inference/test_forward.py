@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers as hf
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -143,6 +144,15 @@ def test_dispatch_modes_and_forward_differentiation():
             found.append((counter.get_total_flops(), forward_ad.unpack_dual(logits).tangent.tolist()))
     assert found[0] == found[1]
     assert_fell_back(model, "dispatch mode")
+
+
+def test_fake_tensors_never_reach_a_kernel():
+    (plain, model), ids = pair(), prompt(1, 4)
+    model.bfloat16().float()  # the next call would probe again
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(ids, use_cache=False).logits.shape == (1, 4, 101)
+    compare(plain.bfloat16().float(), model, ids)
+    assert list(zoo.report(model).fallbacks.values()) == [1]
 
 
 def test_torch_compile_traces_the_original():

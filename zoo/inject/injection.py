@@ -108,7 +108,8 @@ class Injection:
             if self._refusal and self._refusal[0].same_code(backbone) and self._refusal[0].same_memory():
                 raise UnsupportedError(self._refusal[1])
             # The old binding is kept meanwhile: it is right again once the hook is gone.
-            if reason := find_obstacle(list(backbone.named_modules())[1:]) or find_patch(backbone, "the backbone"):
+            inner = list(backbone.named_modules())[1:]
+            if reason := find_obstacle(inner) or find_patch(backbone, "the backbone") or compat.intercepting_mode():
                 raise Fallback(reason)
             previous, self.binding, self._refusal = self.binding, None, None
             try:
