@@ -1,9 +1,13 @@
 """`Gpu`'s driver calls, through the real cuda-bindings into a fake libcuda."""
 
+import contextlib
+import gc
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +16,7 @@ from zoo import ops
 from zoo.errors import ZooWarning
 from zoo.ops.abi import abi
 from zoo.ops.cuda import compiler
+from zoo.ops.cuda.gpu import Gpu
 
 SCRIPT = """
 import sys
@@ -57,3 +62,28 @@ def test_without_nvrtc_a_gpu_gets_the_reference(monkeypatch, request):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.warns(ZooWarning, match="reference back end: NVRTC did not load"):
         assert ops.select_backend(torch.device("cuda", 0)).name == "reference"
+
+
+def test_graphs_share_a_pool_until_a_capture_breaks(monkeypatch):
+    """The bookkeeping around torch's capture, with torch.cuda mocked by its real signatures."""
+    fakes = {name: mock.create_autospec(getattr(torch.cuda, name)) for name in ("device", "graph", "stream")}
+    for name in ("device", "graph"):
+        fakes[name].return_value.__exit__.return_value = False
+    fakes["stream"].return_value = contextlib.nullcontext()
+    fakes |= {name: lambda *args: mock.Mock() for name in ("CUDAGraph", "Stream", "current_stream")}
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    gpu = object.__new__(Gpu)
+    vars(gpu).update(device="cpu", _anchors=[], _replaying=threading.Lock(), _replay_stream=None)
+
+    collecting = []
+    gpu.capture(lambda: collecting.append(gc.isenabled()))()
+    with pytest.raises(ZeroDivisionError):
+        gpu.capture(lambda: 1 / 0)
+    gpu.capture(list)
+    assert (collecting, gc.isenabled()) == ([False], True)
+
+    first, second = (anchor.pool() for anchor in gpu._anchors)
+    captures = fakes["graph"].call_args_list
+    assert [call.kwargs["pool"] for call in captures] == [None, first, first, None, second]
+    assert [call.args[0].replay.call_count for call in captures] == [0, 1, 0, 0, 0]

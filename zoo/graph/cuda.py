@@ -37,7 +37,7 @@ class CudaReplay(Replay):
             try:
                 self._graph = backend.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
                 self._check(rehearse)
-            except RuntimeError as error:
+            except Exception as error:  # the eager step has just run, so whatever this is, it is the graph's
                 raise GraphError(str(error)) from error
 
     def __call__(self) -> Tensor:
