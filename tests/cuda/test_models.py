@@ -263,17 +263,22 @@ def test_a_kernel_that_fails_leads_to_the_reference(cuda, monkeypatch, kernel, v
     assert_fused(model)
 
 
-def test_a_kernel_that_is_wrong_leads_to_the_reference(cuda, monkeypatch):
-    def miscale(one, args):
-        args.scale *= 0.5
+@pytest.mark.parametrize(
+    ("kernel", "field", "value"),
+    [("attention", "scale", 0.0), ("gemv", "activation", 0), ("mma", "activation", 0), ("sample", "vocab", 7)],
+)
+def test_a_kernel_that_is_wrong_leads_to_the_reference(cuda, monkeypatch, kernel, field, value):
+    def spoil(one, args):
+        if hasattr(args, field):
+            setattr(args, field, value)
         launch(one, args)
 
-    launch = break_launches(cuda, monkeypatch, "attention", miscale)
-    plain = tiny().to(cuda.gpu.device)
+    launch = break_launches(cuda, monkeypatch, kernel, spoil)
     with pytest.warns(ZooWarning, match="reference back end: the probe found"):
-        model = fuse(plain, device=cuda.gpu.device)
-    same_tokens(plain, model, prompt(1, 4))
+        model = fuse(tiny(intermediate_size=64), dtype=torch.bfloat16, device=cuda.gpu.device)
     assert zoo.report(model).backend == "reference"
+    assert generate(model, prompt(1, 4)).shape == (1, 10)
+    assert_fused(model)
 
 
 def check_without_graphs(pair, reason):

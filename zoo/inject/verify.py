@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from zoo.policies import DecoderPolicy
 
 BATCH, TOKENS, PADDING = 2, 10, 3
 POSITION_RANGE = 512  # RoPE positions are spread over this, so that slow frequencies count too
+SAMPLER_VOCAB = 300
 FLOAT32_TOLERANCE = 2e-5
 
 
@@ -48,7 +50,7 @@ def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops
     """Raises UnsupportedError where the results differ by more than rounding explains."""
     with torch.no_grad(), torch.autocast(stack.layout.device.type, enabled=False), ops.using(backend):
         try:
-            stage = _first_difference(policy, backbone, stack)
+            stage = _first_difference(policy, backbone, stack) or _sampler_difference(backend, stack.layout.device)
         except MemoryError:
             raise
         except Exception as error:
@@ -70,12 +72,14 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         return hidden.flatten(0, 1).float().contiguous()
 
     def compared(hidden: Tensor) -> Tensor:
-        """Every real token as a prompt, and each last token again as a decode step."""
-        return torch.cat([rows(hidden)[real], hidden[:, -1].float()])
+        """Every real token as a prompt, the last tokens as a decode step, and one of them as a step alone."""
+        return torch.cat([rows(hidden)[real], hidden[:, -1].float(), hidden[:1, -1].float()])
 
     dtype, cache = stack.layout.dtype, KVCache(stack.layout, BATCH, ids.shape[1], kept=False)
     prompt = _context(stack, cache, mask, positions, past=0)
     step = _context(stack, cache, mask, positions, past=ids.shape[1] - 1)
+    own_cache = KVCache(stack.layout, 1, ids.shape[1], kept=False)  # a GPU has other kernels for batch 1
+    alone = _context(stack, own_cache, mask[:1], positions[:1], past=ids.shape[1] - 1)
     embedded = stack.embedding(ids.flatten(), positions.flatten())
     if not _distance(embedded[real], rows(calls[0].args[0])[real], 0, dtype) <= 1:
         return "embedding"
@@ -84,6 +88,8 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         if index and not torch.equal(compared(x), compared(calls[index - 1].output)):
             return f"path into {policy.blocks}.{index}"
         ours = torch.cat([block.forward(rows(x), prompt)[real], block.forward(rows(x[:, -1:]), step)])
+        own_cache.storage[0] = cache.storage[0, :, :1]
+        ours = torch.cat([ours, block.forward(rows(x[:1, -1:]), alone)])
         theirs, start = compared(call.output), compared(x)
         if _distance(ours, theirs, start, dtype) <= 1:
             continue
@@ -93,6 +99,20 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
             return f"block {policy.blocks}.{index}"
     final = stack.hidden_state(rows(calls[-1].output)).float()
     return None if _distance(final[real], rows(last_hidden)[real], 0, dtype) <= 1 else "final norm"
+
+
+def _sampler_difference(backend: ops.Backend, device: torch.device) -> str | None:
+    logits = 4 * torch.arange(2 * SAMPLER_VOCAB, dtype=torch.float32, device=device).sin().view(2, -1)
+    filters = ops.SampleSettings(greedy=False, temperature=0.8, top_k=50, top_p=0.8, min_p=0.1)
+    picks = []
+    for one, settings in itertools.product((backend, ops.REFERENCE), (ops.SampleSettings(), filters)):
+        state = ops.SampleState(torch.zeros(2, dtype=torch.int64, device=device), SAMPLER_VOCAB)
+        state.configure(settings)
+        state.uniform.fill_(0.7)
+        with ops.using(one):
+            ops.sample(logits, state)
+        picks.append(state.tokens.tolist())
+    return None if picks[:2] == picks[2:] else "sampler"
 
 
 def _distance(found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch.dtype) -> float:
@@ -122,7 +142,7 @@ def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[T
 
 
 def _context(stack: Stack, cache: KVCache, mask: Tensor, positions: Tensor, past: int) -> Context:
-    view = ops.CacheView(stack.layout, BATCH, mask.shape[1] - past)
+    view = ops.CacheView(stack.layout, cache.batch, mask.shape[1] - past)
     cache.length = past
     cache.attach(view, mask)
     return stack.context(view, positions[:, past:].flatten().contiguous(), stack.frequencies(int(positions.max()) + 1))
