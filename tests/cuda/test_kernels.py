@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from tests.ops import kernel_cases as cases
 from zoo import ops
 from zoo.ops.cuda.plans import Card
-from zoo.ops.state import INVALID, RUNNING
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 few = settings(max_examples=12)
@@ -150,12 +149,7 @@ def test_the_largest_draw_picks_a_possible_token(cuda):
 
 @pytest.mark.parametrize("greedy", [False, True])
 def test_scores_without_a_best_token_mark_the_row(cuda, greedy):
-    logits = torch.randn(4, 70)
-    logits[0, 69], logits[1], logits[2, 3] = torch.nan, -torch.inf, torch.inf
-    state = cases.sample_once(cuda, cuda.gpu.device, logits, ops.SampleSettings(greedy=greedy), uniform=0.5)
-    undrawable = RUNNING if greedy else INVALID
-    assert state.status.tolist() == [INVALID, undrawable, undrawable, RUNNING]
-    assert state.tokens[:3].tolist() == [0, 0, 3 if greedy else 0]
+    cases.check_undrawable_scores(cuda, cuda.gpu.device, greedy)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

@@ -9,7 +9,7 @@ from zoo import ops
 from zoo.ops.backends import REFERENCE
 from zoo.ops.reference import ACTIVATIONS
 from zoo.ops.reference.sampling import weights
-from zoo.ops.state import FINISHED
+from zoo.ops.state import FINISHED, INVALID, RUNNING
 
 dtypes = st.sampled_from(list(ops.DTYPES))
 norms = st.sampled_from([None, "rms", "layer", "bare"])
@@ -220,3 +220,12 @@ def check_last_draw(backend, device):
     logits[:, 900:] = -torch.inf
     state = sample_once(backend, device, logits, settings, uniform=1 - 2.0**-24)
     assert (weights(logits, settings).gather(1, state.tokens.cpu()[:, None]) > 0).all()
+
+
+def check_undrawable_scores(backend, device, greedy):
+    logits = torch.randn(4, 70)
+    logits[0, 69], logits[1], logits[2, 3] = torch.nan, -torch.inf, torch.inf
+    state = sample_once(backend, device, logits, ops.SampleSettings(greedy=greedy), uniform=0.5)
+    undrawable = RUNNING if greedy else INVALID
+    assert state.status.tolist() == [INVALID, undrawable, undrawable, RUNNING]
+    assert state.tokens[:3].tolist() == [0, 0, 3 if greedy else 0]

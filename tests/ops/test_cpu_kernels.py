@@ -11,7 +11,6 @@ from zoo.ops.backends import cpu_backend
 from zoo.ops.cpu import CpuBackend
 from zoo.ops.cpu.bandwidth import BandwidthMeter
 from zoo.ops.reference import ACTIVATIONS
-from zoo.ops.state import INVALID, RUNNING
 
 teams = {"threads": st.sampled_from([1, 2, 2, 3, 4])}
 products = {**teams, "library": st.sampled_from([False, False, True])}
@@ -61,12 +60,7 @@ def test_the_largest_draw_picks_a_possible_token(isa):
 
 @pytest.mark.parametrize("greedy", [False, True])
 def test_scores_without_a_best_token_mark_the_row(isa, greedy):
-    logits = torch.randn(4, 70)
-    logits[0, 69], logits[1], logits[2, 3] = torch.nan, -torch.inf, torch.inf
-    state = cases.sample_once(cpu_backend(isa), "cpu", logits, ops.SampleSettings(greedy=greedy), uniform=0.5)
-    undrawable = RUNNING if greedy else INVALID
-    assert state.status.tolist() == [INVALID, undrawable, undrawable, RUNNING]
-    assert state.tokens[:3].tolist() == [0, 0, 3 if greedy else 0]
+    cases.check_undrawable_scores(cpu_backend(isa), "cpu", greedy)
 
 
 @pytest.mark.parametrize("activation", list(ACTIVATIONS))
