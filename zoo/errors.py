@@ -32,6 +32,14 @@ class LoadError(ZooError, OSError):
     """A model's files are missing or damaged."""
 
 
+class CheckpointError(ZooError, OSError):
+    """A checkpoint could not be written, or is missing, damaged or another model's."""
+
+
+class DistributedError(ZooError, RuntimeError):
+    """Another rank failed, died or did not answer in time."""
+
+
 class NumericalError(ZooError, RuntimeError):
     """The model produced scores from which no token can be picked."""
 

@@ -1,0 +1,1 @@
+"""Training: the entry point, its config, the engine and ZeRO."""
