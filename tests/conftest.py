@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,9 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
+from zoo.errors import ZooWarning
 from zoo.ops.cpu import library
+from zoo.parallel import Ranks
 
 settings.register_profile(
     "zoo", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -54,3 +57,39 @@ def same_start():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+class RanksForTests(Ranks):
+    """Each run starts as a test does: seed 0, the test's ZOO_* variables, and ZooWarning as an error."""
+
+    def run(self, fn, *args, timeout=120):
+        variables = {name: value for name, value in os.environ.items() if name.startswith("ZOO_")}
+
+        def as_a_test():
+            for name in [name for name in os.environ if name.startswith("ZOO_")]:
+                del os.environ[name]
+            os.environ.update(variables)
+            transformers.logging.disable_progress_bar()
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", ZooWarning)
+                return fn(*args)
+
+        return super().run(as_a_test, timeout=timeout)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n).run(fn, *args)` gives each rank's result. A start takes seconds, so 2 and 3 ranks stay up."""
+    pools = {}
+
+    def pool(size):
+        for other in set(pools) - {2, 3, size}:
+            pools.pop(other).close()
+        if size not in pools or pools[size].is_closed:
+            pools[size] = RanksForTests(size)
+        return pools[size]
+
+    yield pool
+    for remaining in pools.values():
+        remaining.close()
