@@ -1,0 +1,191 @@
+"""The keys and keywords that zoo honours, with their types. Defaults are DeepSpeed's; None means "not given"."""
+
+import difflib
+import math
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from zoo.errors import InputError, UnsupportedError
+from zoo.inference.api import parse_dtype
+from zoo.training.config.settings import OPTIMIZERS
+
+_LINEAR_KEYS = ("warmup_num_steps", "warmup_type", "warmup_min_lr", "warmup_max_lr")
+SCHEDULE_KEYS = {
+    "WarmupLR": _LINEAR_KEYS,
+    "WarmupDecayLR": (*_LINEAR_KEYS, "total_num_steps"),
+    "WarmupCosineLR": ("warmup_num_steps", "warmup_type", "warmup_min_ratio", "cos_min_ratio", "total_num_steps"),
+}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _device(value: Any) -> Any:
+    if value in ("nvme", "disk"):
+        raise UnsupportedError('This version of zoo does not implement offload to disk. Use "cpu".')
+    return "none" if value is None or value is False else value
+
+
+def _recomputation(value: Any) -> Any:
+    return ("full" if value else "none") if isinstance(value, bool) else value
+
+
+def _one_of(names: list[str], argument: str) -> AfterValidator:
+    def check(name: str) -> str:
+        known = {each.lower(): each for each in names}
+        if name.lower() in known:
+            return known[name.lower()]
+        close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85)
+        if close and name.lower() not in ("muadam", "muadamw"):  # other algorithms, not slips
+            raise InputError(f"Did you mean {known[close[0]]!r}?")
+        raise UnsupportedError(f"zoo builds {', '.join(names)}. Use one of them, or pass your own as {argument}=.")
+
+    return AfterValidator(check)
+
+
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Beta = Annotated[Amount, Field(lt=1)]
+Stage = Annotated[Integer, Field(ge=0, le=3)]
+Device = Annotated[Literal["cpu", "none"], BeforeValidator(_device)]
+Recomputation = Annotated[Literal["none", "selective", "full"], BeforeValidator(_recomputation)]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    """Used as it is for a section that holds only hints and refused keys."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True)
+
+
+class OptimizerParams(Section):
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+    betas: tuple[Beta, Beta] | None = None
+    eps: Amount | None = None
+    adam_w_mode: bool = True
+    torch_adam: bool = False
+    # The other classes of torch.optim.
+    momentum: Amount | None = None
+    dampening: Amount | None = None
+    nesterov: bool | None = None
+    alpha: Amount | None = None
+    centered: bool | None = None
+    rho: Amount | None = None
+    lr_decay: Amount | None = None
+    initial_accumulator_value: Amount | None = None
+    momentum_decay: Amount | None = None
+    decoupled_weight_decay: bool | None = None
+    lambd: Amount | None = None
+    t0: Amount | None = None
+    etas: tuple[Amount, Amount] | None = None
+    step_sizes: tuple[Amount, Amount] | None = None
+
+
+class Optimizer(Section):
+    type: Annotated[str, _one_of([cls.__name__ for cls in OPTIMIZERS.values()], "optimizer")] | None = None
+    params: OptimizerParams = Field(default_factory=OptimizerParams)
+
+
+class SchedulerParams(Section):
+    warmup_num_steps: Annotated[Integer, Field(ge=0)] | None = None
+    warmup_type: Annotated[Literal["log", "linear"], Lowered] | None = None
+    total_num_steps: Count | None = None
+    warmup_min_lr: Amount | None = None
+    warmup_max_lr: Amount | None = None
+    warmup_min_ratio: Amount | None = None
+    cos_min_ratio: Amount | None = None
+
+
+class Scheduler(Section):
+    type: Annotated[str, _one_of(list(SCHEDULE_KEYS), "lr_scheduler")] | None = None
+    params: SchedulerParams = Field(default_factory=SchedulerParams)
+
+
+class BF16(Section):
+    enabled: bool = False
+
+
+class FP16(Section):
+    enabled: bool = False
+    loss_scale: Amount = 0.0
+    initial_scale_power: Annotated[Integer, Field(ge=0, le=127)] = 16  # the scaled loss is a float32
+    loss_scale_window: Count = 1000
+    hysteresis: Count = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: Annotated[Amount, Field(gt=0)] = 1.0
+
+
+class Offload(Section):
+    device: Device = "none"
+    pin_memory: bool = True
+
+
+class LeafModule(Section):
+    classes: Names = ()
+    names: Names = ()
+    name_suffixes: Names = ()
+
+
+class Zero(Section):
+    stage: Stage | None = None
+    mics_shard_size: Annotated[Integer, Field(ge=-1)] = -1
+    offload_optimizer: Offload = Field(default_factory=Offload)
+    offload_param: Offload = Field(default_factory=Offload)
+    leaf_module: LeafModule = Field(default_factory=LeafModule)
+    # Older spellings.
+    cpu_offload: bool = False
+    cpu_offload_param: bool = False
+    cpu_offload_use_pin_memory: bool = True
+
+
+class Zoo(Section):
+    activation_checkpointing: Recomputation = "none"
+    decay_norms_and_biases: bool = True
+    keep_checkpoints: Count | None = None
+    async_checkpoints: bool = False
+
+
+class Config(Section):
+    train_batch_size: Count | None = None
+    train_micro_batch_size_per_gpu: Count | None = None
+    gradient_accumulation_steps: Count | None = None
+    gradient_clipping: Amount = 1.0
+    # transformers writes infinity here for "never".
+    steps_per_print: Annotated[Count | None, BeforeValidator(lambda value: None if value == math.inf else value)] = None
+    communication_data_type: Annotated[Literal["fp32", "bf16", "fp16"], Lowered] = "fp32"
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    scheduler: Scheduler = Field(default_factory=Scheduler)
+    bf16: BF16 = Field(default_factory=BF16)
+    fp16: FP16 = Field(default_factory=FP16)
+    zero_optimization: Zero = Field(default_factory=Zero)
+    zoo: Zoo = Field(default_factory=Zoo)
+    activation_checkpointing: Section = Field(default_factory=Section)
+    data_types: Section = Field(default_factory=Section)
+    tensor_parallel: Section = Field(default_factory=Section)
+
+
+class Keywords(Zoo):
+    """The keywords of `init_training` that win over the config."""
+
+    zero_stage: Stage | None = None
+    dtype: Annotated[torch.dtype | None, BeforeValidator(parse_dtype)] = None
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+    gradient_accumulation_steps: Count | None = None
+    micro_batch_size: Count | None = None
+    gradient_clipping: Amount | None = None
+    offload_optimizer: Device | None = None
+    offload_params: Device | None = None
+    shard_size: Count | None = None
+    total_steps: Count | None = None

@@ -1,0 +1,69 @@
+"""What the engine is told: every value checked, every default filled in."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+# These update each element on its own, so that stepping on shards equals stepping on whole tensors.
+_ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {name.lower(): getattr(torch.optim, name) for name in _ELEMENTWISE}
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    static: float | None = None  # None: dynamic, by the fields below
+    initial: float = 2.0**16
+    window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    kind: str  # a key of OPTIMIZERS; "adam" adds the decay to the gradient
+    params: dict[str, Any]  # keywords of `torch_class`
+    configured: bool  # the user asked for it, in the config or by a keyword
+
+    @property
+    def torch_class(self) -> type[torch.optim.Optimizer]:
+        return OPTIMIZERS[self.kind]
+
+
+@dataclass(frozen=True)
+class SchedulerSpec:
+    kind: str  # "WarmupLR", "WarmupDecayLR" or "WarmupCosineLR"
+    warmup_num_steps: int = 1000
+    warmup_type: str = "log"
+    total_num_steps: int = 0  # WarmupLR has no end
+    warmup_min_lr: float = 0.0
+    warmup_max_lr: float | None = None  # None: each parameter group's own rate
+    warmup_min_ratio: float = 0.0
+    cos_min_ratio: float = 1e-4
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: int
+    shard_size: int  # ranks that share one copy of the sharded state
+    offload_optimizer: bool
+    offload_params: bool
+    pin_memory: bool
+    dtype: torch.dtype | None  # None: the model's own
+    reduce_dtype: torch.dtype
+    accumulation: int
+    micro_batch_size: int | None
+    clipping: float  # 0: off
+    loss_scaling: LossScaling  # for float16 only
+    optimizer: OptimizerSpec
+    scheduler: SchedulerSpec | None
+    decay_norms_and_biases: bool
+    activation_checkpointing: Literal["none", "selective", "full"]
+    leaf_classes: tuple[str, ...]
+    leaf_names: tuple[str, ...]
+    leaf_name_suffixes: tuple[str, ...]
+    keep_checkpoints: int | None
+    async_checkpoints: bool
+    steps_per_print: int | None
+    hints: tuple[str, ...]  # dotted keys that were set and have no effect
