@@ -1,0 +1,6 @@
+"""Training checkpoints that resume on any number of ranks. docs/checkpoints.md defines the format."""
+
+from zoo.training.checkpoints.checkpointer import Checkpointer
+from zoo.training.checkpoints.folder import list_checkpoints
+
+__all__ = ["Checkpointer", "list_checkpoints"]

@@ -1,0 +1,122 @@
+"""What a checkpoint holds: taking it from a run, and putting it back only once all of it is known to fit."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from zoo.parallel.world import World
+from zoo.training.checkpoints import generators
+from zoo.training.checkpoints.codec import decode, encode, refusal
+from zoo.training.checkpoints.layout import Offer, local, offer
+from zoo.training.checkpoints.model_state import ModelState, difference
+from zoo.training.checkpoints.optimizer_state import OptimizerState, kind_of
+from zoo.training.checkpoints.reader import Reader
+
+
+@dataclass
+class Snapshot:
+    """One rank's view of the run. Its tensors are the live ones."""
+
+    index: dict[str, Any]
+    shared: dict[str, torch.Tensor]  # parts of the tensors that the index names; any rank that has one may write it
+    offers: dict[str, Offer]
+    note: str  # this rank's own state, as JSON
+    own: dict[str, torch.Tensor]  # and its tensors
+    fingerprints: dict[str, str]
+
+
+class Contents:
+    """Serves one save or one load."""
+
+    def __init__(
+        self, module: nn.Module, optimizer: torch.optim.Optimizer, scheduler: Any, scaler: Any, world: World
+    ) -> None:
+        self.world, self.scheduler = world, scheduler
+        self.model = ModelState(module)
+        self.optimizer = OptimizerState(optimizer, self.model.names)
+        # State that is small enough to try out and take back: a getter and a setter for each.
+        self.small: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+            f"extra_state/{path}": (part.get_extra_state, part.set_extra_state)
+            for path, part in self.model.with_extra_state.items()
+        }
+        for name, part in (("scheduler", scheduler), ("scaler", scaler)):
+            if part is not None:
+                self.small[name] = (part.state_dict, part.load_state_dict)
+        self.undo: list[Callable[[], Any]] = []
+
+    def snapshot(self, counters: dict[str, int], state: Any) -> Snapshot:
+        tensors: dict[str, torch.Tensor] = {}
+        index = {"optimizer": self.optimizer.describe(tensors), "model": self.model.describe(tensors)}
+        if self.world.rank:  # buffers may differ between ranks, and rank 0's are saved
+            buffers = {name for name in index["model"]["tensors"].values() if is_plain_buffer(tensors[name])}
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in buffers}
+        else:
+            index["small"] = {name: encode(get(), (name,), tensors) for name, (get, _) in self.small.items()}
+            index["counters"] = encode(counters, ("counters",), tensors)
+        own: dict[str, torch.Tensor] = {}
+        streams = generators.capture(self.world.device)
+        note = {"state": encode(state, ("state",), own), "generators": encode(streams, ("generators",), own)}
+        for name, tensor in own.items():
+            if isinstance(tensor, DTensor):
+                raise refusal(tuple(name.split("/")), "a DTensor (call its full_tensor or to_local)")
+        return Snapshot(
+            index=index | {"scheduler_kind": kind_of(self.scheduler)},
+            shared={name: local(tensor) for name, tensor in tensors.items()},
+            offers={name: offer(tensor) for name, tensor in tensors.items()},
+            note=json.dumps(note, separators=(",", ":")),
+            own=own,
+            fingerprints=generators.fingerprints(streams),
+        )
+
+    def prepare(self, reader: Reader, in_step_now: list[str]) -> None:
+        """Checks everything and loads the small state, which `take_back` undoes."""
+        index, world = reader.index, self.world
+        self.model.check(reader)
+        self.packed = self.optimizer.check(reader)
+        if index["scheduler_kind"] != kind_of(self.scheduler):
+            raise reader.foreign(f"the scheduler is {index['scheduler_kind']} there and {kind_of(self.scheduler)} here")
+        same_size = reader.manifest.ranks == world.size
+        own = reader.own(world.rank if same_size else 0)
+        self.result = decode(index["counters"], reader.whole), own["state"]
+
+        if unlike := difference(index["small"], self.small):
+            raise reader.foreign(unlike)
+        for name, (get, put) in self.small.items():
+            saved = decode(index["small"][name], reader.whole)
+            self.undo.append(partial(put, copy.deepcopy(get())))
+            try:
+                put(saved)
+            except Exception as error:
+                raise reader.foreign(f"the {name} here does not take the saved state ({error!r})") from error
+
+        self.undo.append(partial(generators.restore, generators.capture(world.device), world.device))
+        generators.restore(own["generators"], world.device)
+        if not same_size:
+            # One saved rank does not tell whether the script seeds its ranks alike, but the present ranks do.
+            shared = index["generators_in_step"] if reader.manifest.ranks > 1 else in_step_now
+            generators.branch(own["generators"], shared, world.rank, world.device)
+
+    def take_back(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+
+    def load(self, reader: Reader) -> None:
+        self.model.load(reader)
+        self.optimizer.load(reader, self.packed)
+
+
+def is_plain_buffer(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter | DTensor)
+
+
+def merge(indices: list[dict[str, Any]]) -> dict[str, Any]:
+    """Rank 0's index, plus the optimizer state of parameters that only other ranks have stepped."""
+    states = {name: tree for index in reversed(indices) for name, tree in index["optimizer"]["state"].items()}
+    return indices[0] | {"optimizer": indices[0]["optimizer"] | {"state": states}}

@@ -1,0 +1,65 @@
+"""A model's parameters and persistent buffers, under names that do not depend on how it is wrapped or sharded."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.training.checkpoints.codec import add_tensor
+from zoo.training.checkpoints.layout import box_of
+from zoo.training.checkpoints.reader import Reader
+
+WRAPPERS = {"", "_orig_mod", "_checkpoint_wrapped_module"}  # the root, torch.compile, activation checkpointing
+
+
+def difference(saved: Collection[str], here: Collection[str]) -> str:
+    """Says which names only one side has; "" if none."""
+    parts = []
+    for side, names in (("the checkpoint", set(saved) - set(here)), ("this run", set(here) - set(saved))):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            parts.append(f"only {side} has {', '.join(sorted(names)[:3])}{more}")
+    return "; ".join(parts)
+
+
+class ModelState:
+    """The live tensors. They are not taken from `state_dict`, whose hooks may return copies."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.with_extra_state: dict[str, nn.Module] = {}
+        names: dict[torch.Tensor, set[str]] = {}
+        for path, part in module.named_modules(remove_duplicate=False):
+            steps = [step for step in path.split(".") if step not in WRAPPERS]
+            for key, tensor in (*part._parameters.items(), *part._buffers.items()):
+                if tensor is not None and key not in part._non_persistent_buffers_set:
+                    names.setdefault(tensor, set()).add(".".join([*steps, key]))
+            if type(part).get_extra_state is not nn.Module.get_extra_state:
+                self.with_extra_state[".".join(steps)] = part
+        self.names = {tensor: min(aliases) for tensor, aliases in names.items()}
+        self.ties = {alias: self.names[t] for t in names for alias in sorted(names[t]) if alias != self.names[t]}
+
+    def describe(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        stored = {name: add_tensor(tensor, ("model", name), tensors) for tensor, name in self.names.items()}
+        return {"tensors": stored, "ties": self.ties}
+
+    def check(self, reader: Reader) -> None:
+        saved = reader.index["model"]
+        if unlike := difference([*saved["tensors"], *saved["ties"]], [*self.names.values(), *self.ties]):
+            raise reader.foreign(unlike)
+        ties = ([f"{a} tied to {b}" for a, b in side.items()] for side in (saved["ties"], self.ties))
+        if unlike := difference(*ties):
+            raise reader.foreign(unlike)
+        for tensor, name in self.names.items():
+            dtype, shape = reader.describe(saved["tensors"][name])
+            if shape != tensor.shape:
+                raise reader.foreign(f"{name} has the shape {list(shape)} there and {list(tensor.shape)} here")
+            if dtype != tensor.dtype and not (dtype.is_floating_point and tensor.is_floating_point()):
+                raise reader.foreign(f"{name} is {dtype} there and {tensor.dtype} here")
+            if tensor.is_meta:
+                raise reader.foreign(f"{name} is on the meta device here, so it cannot take values")
+            reader.check(saved["tensors"][name], box_of(tensor))
+
+    def load(self, reader: Reader) -> None:
+        for tensor, name in self.names.items():
+            reader.fill(reader.index["model"]["tensors"][name], tensor)
