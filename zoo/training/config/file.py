@@ -17,7 +17,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Cannot read the config {str(path)!r}: {cause}. Pass a JSON file's path or a dict.") from None
-    # No key or value holds other than ASCII, so a comment in a legacy encoding may be garbled.
+    # Keys and values are ASCII, so a legacy encoding can garble only comments.
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
         raise InputError(f"{path} is empty. Write {{}} for DeepSpeed's defaults.")

@@ -74,6 +74,7 @@ REFUSED = {
     "quantize_training": Refusal("quantized training", has_switch=True),
     "weight_quantization": Refusal("quantized weights", off=(False, {})),
     "sparse_attention": Refusal("sparse attention"),
+    "deterministic_mode": Refusal("bitwise repeatable kernels and reductions"),
     "gradient_allreduce_op": Refusal("summing gradients over ranks", off=("mean",)),
     "managed_gradient_accumulation": Refusal("accumulation that the caller manages", off=(True,)),
     "sequence_parallel_size": Refusal("sequence parallelism", off=(1,)),

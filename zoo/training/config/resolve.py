@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zoo.errors import ArgumentError, InputError, ZooError
+from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooError
 from zoo.inference.api import DTYPE_NAMES
 from zoo.training.config.check import Checked, check_keywords
 from zoo.training.config.file import read_file
@@ -96,8 +96,8 @@ def _batch(checked: Checked, keywords: Keywords, ranks: int) -> tuple[int, int |
 
 def _sharding(checked: Checked, keywords: Keywords, ranks: int) -> dict[str, Any]:
     zero, given = checked.config.zero_optimization, keywords.given()
-    optimizer = given.get("offload_optimizer", "cpu" if zero.cpu_offload else zero.offload_optimizer.device) == "cpu"
-    params = given.get("offload_params", "cpu" if zero.cpu_offload_param else zero.offload_param.device) == "cpu"
+    optimizer = _offloads("offload_optimizer", given, "cpu" if zero.cpu_offload else zero.offload_optimizer.device)
+    params = _offloads("offload_params", given, "cpu" if zero.cpu_offload_param else zero.offload_param.device)
     shard_size = keywords.shard_size or max(zero.mics_shard_size, 0)
     needs = {  # keyword: (its key, the lowest stage at which what was asked for works)
         "offload_optimizer": ("offload_optimizer", 1 if optimizer else 0),
@@ -127,6 +127,13 @@ def _sharding(checked: Checked, keywords: Keywords, ranks: int) -> dict[str, Any
         "offload_params": params,
         "pin_memory": zero.cpu_offload_use_pin_memory and not unpinned,
     }
+
+
+def _offloads(keyword: str, given: dict[str, Any], configured: str) -> bool:
+    device = given.get(keyword, configured)
+    if device in ("disk", "nvme"):
+        raise UnsupportedError(f'This version of zoo does not implement offload to {device}. Pass {keyword}="cpu".')
+    return device == "cpu"
 
 
 def _dtype(checked: Checked) -> torch.dtype | None:

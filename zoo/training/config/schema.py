@@ -26,8 +26,6 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _device(value: Any) -> Any:
-    if value in ("nvme", "disk"):
-        raise UnsupportedError('This version of zoo does not implement offload to disk. Use "cpu".')
     return "none" if value is None or value is False else value
 
 
@@ -53,7 +51,7 @@ Count = Annotated[Integer, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[Amount, Field(lt=1)]
 Stage = Annotated[Integer, Field(ge=0, le=3)]
-Device = Annotated[Literal["cpu", "none"], BeforeValidator(_device)]
+Device = Annotated[Literal["cpu", "none", "disk", "nvme"], BeforeValidator(_device)]
 Recomputation = Annotated[Literal["none", "selective", "full"], BeforeValidator(_recomputation)]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
