@@ -1,7 +1,8 @@
 """Everything that leans on private or changing parts of transformers and torch."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
-from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -146,3 +147,50 @@ class ForwardSteps:
 
 def pad_token(config: GenerationConfig) -> int | None:
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    return model_class._from_config(config, dtype=dtype)
+
+
+def stays_float32(model: Any, name: str) -> bool:
+    """Whether from_pretrained exempts this weight from the model's dtype."""
+    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(model.config.dtype))
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def loaded_names(model: Any, keys: Iterable[str]) -> dict[str, str | None]:
+    """For the keys of a file that from_pretrained uses: the model's name, or None if the values are converted."""
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [found for found in transforms if isinstance(found, core_model_loading.WeightRenaming)]
+    converters = [found for found in transforms if isinstance(found, core_model_loading.WeightConverter)]
+    state, rename = model.state_dict(), core_model_loading.rename_source_key
+    names = {}
+    for key in sorted(keys, key=core_model_loading.dot_natural_key):  # some renamings depend on earlier keys
+        name, converter = rename(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state and key in state:
+            name, converter = key, None
+        if name in state:
+            names[key] = name if converter is None else None
+    return names
+
+
+def to_stored_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undoes the renamings and conversions of from_pretrained, as save_pretrained does."""
+    return core_model_loading.revert_weight_conversion(model, dict(tensors))
+
+
+def unsaved_names(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def has_loaded_adapter(model: nn.Module) -> bool:
+    return isinstance(model, transformers.PreTrainedModel) and getattr(model, "_hf_peft_config_loaded", False)
+
+
+def legacy_generation_config(name: str, revision: str | None) -> GenerationConfig:
+    """For a model that keeps its generation settings in config.json."""
+    return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)

@@ -1,5 +1,7 @@
-"""Loading models."""
+"""Loading and exporting models."""
 
+from zoo.checkpoint.export import full_state_dict, save_pretrained
 from zoo.checkpoint.load import load_model
+from zoo.checkpoint.sliced import StoredWeights, open_model
 
-__all__ = ["load_model"]
+__all__ = ["StoredWeights", "full_state_dict", "load_model", "open_model", "save_pretrained"]

@@ -1,6 +1,8 @@
 """Loads a model by hub name or from a folder, and refuses one whose weights are not all there."""
 
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +11,47 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
-from zoo.errors import LoadError
+from zoo.errors import LoadError, ZooError
 
 
 def load_model(
     source: str | os.PathLike[str], dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
 ) -> PreTrainedModel:
+    name, _, loader = find_model(source, revision, trust_remote_code)
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    with loading(name):
+        model, info = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
+    refuse_missing(name, info["missing_keys"])
+    return model
+
+
+def find_model(source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> tuple[str, Any, Any]:
+    """The model's name, its config, and the class or auto class that loads it."""
     name = os.path.expanduser(source)
     is_path = not isinstance(source, str) or os.path.isabs(name) or name.startswith(".")
     if is_path or os.path.exists(name):
         _check_folder(Path(name))
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        return name, config, _model_class(config, trust_remote_code)
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
     try:
-        config = AutoConfig.from_pretrained(name, **options)
-        loader = _model_class(config, trust_remote_code)
-        model, info = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
-    except MemoryError:
+        yield
+    except (MemoryError, torch.OutOfMemoryError, ZooError):
         raise
     except Exception as error:
         raise LoadError(f"Could not load {name}: {error}") from error
-    if missing := sorted(info["missing_keys"]):
+
+
+def refuse_missing(name: str, keys: Iterable[str]) -> None:
+    if missing := sorted(keys):
         raise LoadError(
             f"The files of {name} lack {len(missing)} weights, such as {missing[0]}, which would be left random. "
             "Copy or download the model again, or load it with transformers and pass the model."
         )
-    return model
 
 
 def _check_folder(folder: Path) -> None:

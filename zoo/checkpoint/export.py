@@ -1,0 +1,104 @@
+"""Takes the weights out of a model that may be sharded. All ranks call these functions together."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.utils.hub import convert_file_size_to_int
+
+from zoo.checkpoint import layout
+from zoo.checkpoint.rows import gather, own_rows
+from zoo.checkpoint.staging import Staging
+from zoo.errors import CheckpointError, InputError, UnsupportedError
+from zoo.ops.cpu.memory import return_freed_memory
+from zoo.parallel import World
+
+
+def full_state_dict(module: nn.Module, world: World) -> dict[str, Tensor]:
+    """Copies on the CPU, on every rank. Tied entries share a tensor."""
+    state = module.state_dict(keep_vars=True)
+    tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}
+    with world.guard():
+        copies = {key: gather(tensor, tensor.dtype).cpu() for key, tensor in tensors.items()}
+    return {name: copies.get(id(value), value) for name, value in state.items()}
+
+
+def save_pretrained(
+    module: nn.Module,
+    folder: str | os.PathLike[str],
+    world: World,
+    dtypes: dict[str, torch.dtype],
+    max_shard_size: int | str = "2GB",
+) -> None:
+    """Rank 0 writes, holding one file's tensors at a time. An entry that `dtypes` does not name keeps its dtype."""
+    folder, is_writer = Path(folder).expanduser(), world.rank == 0
+    state, is_adapter = module.state_dict(keep_vars=True), layout.has_adapter(module)
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise UnsupportedError(f"{name} is not a tensor, so safetensors cannot hold it. Use full_state_dict.")
+    dtypes = {name: dtypes.get(name, tensor.dtype) for name, tensor in state.items()}
+    limit = _parse_size(max_shard_size)
+    # Only transformers reads an index.
+    staging = Staging(folder, limit if isinstance(module, PreTrainedModel) and not is_adapter else math.inf, is_adapter)
+    units: list[layout.Unit] = []
+    try:
+        with layout.original_classes(module):
+            with _writing(world, folder):
+                if is_writer:
+                    staging.begin()
+                    outline = {n: torch.empty(t.shape, dtype=dtypes[n], device="meta") for n, t in state.items()}
+                    units = layout.plan(module, outline, staging.path)
+            for index, names in enumerate(world.gather([unit.names for unit in units])[0]):
+                with _writing(world, folder):
+                    needed = [name for name in names if is_writer or isinstance(state[name], DTensor)]
+                    tensors = {name: gather(state[name], dtypes[name]) for name in needed}
+                    for name in needed:  # after the gathers, which a rank that raises would leave waiting
+                        _check_range(name, own_rows(state[name])[0], dtypes[name])
+                    if is_writer:
+                        staging.add(units[index].convert(tensors))
+                    del tensors
+                    return_freed_memory()  # or the heap's holes add up to several tensors
+        with _writing(world, folder):
+            if is_writer:
+                staging.commit()
+    finally:
+        if is_writer:
+            staging.discard()
+
+
+@contextmanager
+def _writing(world: World, folder: Path) -> Iterator[None]:
+    with world.together():
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(
+                f"Could not export to {folder}: {error}. Free some space, or choose a folder that can be written."
+            ) from error
+
+
+def _parse_size(size: int | str) -> int:
+    try:
+        if (count := convert_file_size_to_int(size)) > 0:
+            return count
+    except (ValueError, AttributeError):
+        pass
+    raise InputError(f"max_shard_size is {size!r}. Pass a number of bytes, or a size such as '500MB'.")
+
+
+def _check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
+    if values.dtype == dtype or not values.is_floating_point():
+        return
+    for piece in values.flatten().split(1 << 20):
+        if (lost := piece[piece.isfinite() & ~piece.to(dtype).isfinite()]).numel():
+            raise InputError(
+                f"{name} holds {lost[0].item():g}, which overflows {dtype}. "
+                "Take the float32 weights from full_state_dict, or train a bfloat16 or float32 model."
+            )
