@@ -46,7 +46,7 @@ def test_any_layout_reads_from_any_other(tmp_path_factory, shape, old, new, chun
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensor_file, "CHUNK_BYTES", chunk_bytes)
         for writer, *box in entry["pieces"]:
-            (folder / str(writer)).write_bytes(b"".join(tensor_file.serialize({"x": part(values, box)}, "")))
+            manifest.write_file(folder / str(writer), tensor_file.serialize({"x": part(values, box)}, ""))
         for wanted in boxes(shape, new):
             result = torch.full(shape, -1)
             for writer, piece, overlap in sources(entry, wanted):

@@ -159,6 +159,17 @@ def test_a_checkpoint_from_before_the_first_step_empties_the_optimizer(tmp_path)
     assert not run.optimizer.state
 
 
+def test_a_scheduler_that_sets_rates_on_load_has_the_last_word(tmp_path):
+    class Setting(lr_scheduler.LinearLR):
+        def load_state_dict(self, state):
+            self.optimizer.param_groups[0]["lr"] = 7
+
+    Run(scheduler=Setting).save(tmp_path)
+    run = Run(scheduler=Setting)
+    run.load(tmp_path)
+    assert run.optimizer.param_groups[0]["lr"] == 7
+
+
 def save_on_ranks(folder, shard, optimizer=adamw, offload=False, asynchronous=False):
     run = Run(0, shard, optimizer, offload=offload).train(2)
     values = run.values()

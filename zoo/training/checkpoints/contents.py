@@ -88,6 +88,7 @@ class Contents:
 
         if unlike := difference(index["small"], self.small):
             raise reader.foreign(unlike)
+        self.undo += [partial(group.update, dict(group)) for group in self.optimizer.optimizer.param_groups]
         for name, (get, put) in self.small.items():
             saved = decode(index["small"][name], reader.whole)
             self.undo.append(partial(put, copy.deepcopy(get())))
@@ -110,6 +111,8 @@ class Contents:
     def load(self, reader: Reader) -> None:
         self.model.load(reader)
         self.optimizer.load(reader, self.packed)
+        if self.scheduler is not None:  # again, since one that sets the rates as it loads must have the last word
+            self.scheduler.load_state_dict(decode(reader.index["small"]["scheduler"], reader.whole))
 
 
 def is_plain_buffer(tensor: torch.Tensor) -> bool:

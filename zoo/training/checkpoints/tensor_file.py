@@ -34,7 +34,7 @@ CHUNK_BYTES = 8 << 20
 
 
 def serialize(tensors: dict[str, torch.Tensor], note: str) -> Iterator[bytes | memoryview]:
-    """The file's bytes. `note` goes into its metadata."""
+    """The file's bytes, in parts that are valid until the next is taken. `note` goes into its metadata."""
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # keeps every tensor aligned
     header: dict[str, dict] = {"__metadata__": {"format": "pt", "zoo": note}}
     end = 0
@@ -45,9 +45,10 @@ def serialize(tensors: dict[str, torch.Tensor], note: str) -> Iterator[bytes | m
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
+    buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu")  # one for all, or the heap fragments
     for name in names:
         for chunk in chunks(tensors[name].detach()):
-            yield raw(torch.empty(chunk.shape, dtype=chunk.dtype, device="cpu").copy_(chunk))
+            yield raw(buffer[: chunk.nbytes].view(chunk.dtype).view(chunk.shape).copy_(chunk))
 
 
 def chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -95,10 +96,11 @@ class TensorFile:
         target, corner = torch.atleast_1d(target), corner or [0]
         row_bytes = math.prod(row_shape) * dtype.itemsize
         columns = [slice(start, start + size) for start, size in zip(corner[1:], target.shape[1:], strict=True)]
+        buffer = torch.empty(min(len(target), max(1, CHUNK_BYTES // row_bytes)), *row_shape, dtype=dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.start + entry["data_offsets"][0] + corner[0] * row_bytes)
-            for part in target.split(max(1, CHUNK_BYTES // row_bytes)):
-                rows = torch.empty(len(part), *row_shape, dtype=dtype, device="cpu")
+            for part in target.split(len(buffer)):
+                rows = buffer[: len(part)]
                 if file.readinto(raw(rows)) != rows.nbytes:
                     raise OSError(f"{self.path} shrank while it was read")
                 part.copy_(rows[:, *columns])
