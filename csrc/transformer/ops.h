@@ -7,7 +7,26 @@
 
 typedef long long i64;
 
-enum Op { OP_EMBED, OP_NORM, OP_ROPE_TABLE, OP_LINEAR, OP_QKV, OP_ATTENTION, OP_SAMPLE, OP_ADVANCE, OP_READ };
+enum Op {
+  OP_EMBED,
+  OP_NORM,
+  OP_ROPE_TABLE,
+  OP_LINEAR,
+  OP_QKV,
+  OP_ATTENTION,
+  OP_SAMPLE,
+  OP_ADVANCE,
+  OP_READ,
+  OP_MATMUL,
+  OP_RESIDUAL_NORM,
+  OP_RESIDUAL_NORM_GRAD,
+  OP_ROPE,
+  OP_ACTIVATE,
+  OP_SELF_ATTENTION,
+  OP_CROSS_ENTROPY,
+  OP_SQUARES,
+  OP_ADAM,
+};
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS };
 enum Activation { ACT_NONE, ACT_RELU, ACT_RELU2, ACT_SILU, ACT_GELU, ACT_GELU_TANH, ACT_QUICK_GELU };
@@ -169,4 +188,176 @@ struct ReadArgs {
   i64 streams;
   i64 prefetch_bytes;
   float* sums;  // one a thread
+};
+
+// ---- Training ----
+
+// Element (i, k) is at i * stride + k * depth_stride, and one of the two strides is 1.
+struct Matrix {
+  const void* data;
+  i64 dtype;
+  i64 stride;
+  i64 depth_stride;
+};
+
+// CPU only. out[i][j] = (or +=) bias[j] + the sum over k of a(i, k) * b(j, k).
+struct MatmulArgs {
+  i64 op;
+  Matrix a;
+  Matrix b;
+  i64 rows;
+  i64 columns;
+  i64 depth;
+  const void* bias;  // optional
+  i64 bias_dtype;
+  i64 accumulate;
+  void* out;
+  i64 out_dtype;
+};
+
+// The mask is a hash of seed, row and column, so it is never stored. zoo/ops/training/dropout.py defines it.
+struct Dropout {
+  i64 seed;
+  i64 threshold;  // an element is dropped if its 32-bit hash is below this; 0 for no dropout
+  double scale;   // for the others
+};
+
+// sum = residual + dropout(branch + bias), and out = norm(sum).
+struct ResidualNormArgs {
+  i64 op;
+  const float* residual;  // optional
+  const void* branch;     // optional: without it, `sum` is an input
+  i64 branch_dtype;
+  const void* bias;  // optional
+  i64 bias_dtype;
+  Dropout dropout;
+  Input sum;  // float32
+  void* out;  // optional
+  i64 out_dtype;
+};
+
+// residual_grad = sum_grad + out_grad taken back through the norm, and branch_grad = dropout(residual_grad).
+struct ResidualNormGradArgs {
+  i64 op;
+  Input sum;             // float32; not read without out_grad
+  const void* out_grad;  // optional
+  i64 out_dtype;
+  const float* sum_grad;  // optional
+  Dropout dropout;
+  float* residual_grad;  // optional
+  void* branch_grad;     // optional
+  i64 branch_dtype;
+  i64 parts;        // the rows are shared out in this many parts, at most one a row
+  float* partials;  // optional [parts, 2, width]: each part's gradient of the norm's weight, then of its bias
+};
+
+// [rows, heads, head_dim], dense only in the last.
+struct HeadRows {
+  const void* data;
+  i64 row_stride;
+  i64 head_stride;
+};
+
+struct RopeArgs {
+  i64 op;
+  HeadRows input;
+  i64 dtype;
+  i64 rows;
+  i64 heads;
+  i64 head_dim;
+  const float* table;  // as RopeTableArgs makes it
+  i64 inverse;         // turn the other way, which gives the gradient
+  void* out;
+};
+
+// out = activation(up + up_bias), or activation(gate + gate_bias) * (up + up_bias).
+// With out_grad, it writes up_grad and gate_grad instead.
+struct ActivateArgs {
+  i64 op;
+  const void* up;
+  const void* gate;  // optional
+  i64 dtype;
+  const void* up_bias;    // optional
+  const void* gate_bias;  // optional
+  i64 bias_dtype;
+  i64 rows;
+  i64 width;
+  i64 activation;
+  void* out;
+  const void* out_grad;  // optional
+  void* up_grad;
+  void* gate_grad;
+};
+
+// CPU only. Causal attention without a cache. With out_grad, it reads out and log_sums, and writes the gradients.
+struct SelfAttentionArgs {
+  i64 op;
+  HeadRows query;
+  HeadRows key;
+  HeadRows value;
+  i64 dtype;
+  i64 batch;
+  i64 tokens;
+  i64 heads;
+  i64 kv_heads;
+  i64 head_dim;
+  double scale;
+  const float* slopes;       // optional: ALiBi
+  const int* key_positions;  // optional [batch, tokens], as in CacheState
+  const int* starts;         // optional [batch, tokens]: the first token of each one's document
+  Dropout dropout;           // its rows are [batch, heads, tokens], and its columns the keys
+  void* out;                 // [rows, heads, head_dim]
+  float* log_sums;           // [batch, heads, tokens]
+  const void* out_grad;      // optional
+  void* query_grad;          // all three [rows, heads, head_dim]: the caller sums over each group of heads
+  void* key_grad;
+  void* value_grad;
+};
+
+struct CrossEntropyArgs {
+  i64 op;
+  void* logits;  // [rows, vocab]
+  i64 dtype;
+  i64 rows;
+  i64 vocab;
+  const i64* labels;
+  const float* scale;  // optional, one number: the logits are replaced by their gradient times this
+  float* losses;       // [rows]
+};
+
+// Only `grad` and the two counts matter to SquaresArgs.
+struct AdamTensor {
+  float* weight;
+  const float* grad;
+  float* mean;
+  float* square;
+  i64 count;
+  i64 first_chunk;         // the number of chunks in the tensors before this one
+  double step_size;        // the rate, over the first bias correction
+  double root_correction;  // one over the root of the second
+};
+
+// Tensors, none empty, cut into chunks so that one launch serves them all.
+struct TensorList {
+  const AdamTensor* tensors;
+  i64 count;
+  i64 chunk_size;  // a multiple of 1024
+  i64 chunks;
+};
+
+struct SquaresArgs {
+  i64 op;
+  TensorList list;
+  float* sums;  // [chunks]: the squares of the gradient
+};
+
+struct AdamArgs {
+  i64 op;
+  TensorList list;
+  double grad_scale;  // unscaling and clipping in one
+  double l2;          // Adam's decay: this much of the weight is added to the gradient
+  double shrink;      // AdamW's decay: the weight is multiplied by this
+  double beta1;
+  double beta2;
+  double eps;
 };

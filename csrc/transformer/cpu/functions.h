@@ -42,4 +42,24 @@ ZOO_INLINE Vec activate(i64 activation, Vec x) {
   }
 }
 
+// The derivative of x * sigmoid(of), where `of` grows at `rate`.
+ZOO_INLINE Vec times_sigmoid_slope(Vec x, Vec of, Vec rate) {
+  const Vec sigmoid = 1.0f / (1.0f + exp(-of));
+  return sigmoid * (1.0f + x * rate * (1.0f - sigmoid));
+}
+
+ZOO_INLINE Vec activation_slope(i64 activation, Vec x) {
+  switch (activation) {
+    case ACT_RELU: return x <= 0.0f ? Vec{} : splat(1);
+    case ACT_RELU2: return x <= 0.0f ? Vec{} : 2.0f * x;
+    case ACT_SILU: return times_sigmoid_slope(x, x, splat(1));
+    case ACT_GELU: return normal_cdf(x) + 0.39894228f * x * exp(-0.5f * x * x);
+    case ACT_GELU_TANH:
+      return times_sigmoid_slope(x, 1.59576912f * x * (1.0f + 0.044715f * x * x),
+                                 1.59576912f * (1.0f + 3 * 0.044715f * x * x));
+    case ACT_QUICK_GELU: return times_sigmoid_slope(x, 1.702f * x, splat(1.702f));
+    default: return splat(1);
+  }
+}
+
 }  // namespace zoo

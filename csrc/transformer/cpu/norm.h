@@ -7,8 +7,12 @@
 
 namespace zoo {
 
-template <class In, class Out>
-void normalize(const Input& input, const In* x, Out* out) {
+struct Statistics {
+  float mean, scale;
+};
+
+template <class In>
+ZOO_INLINE Statistics measure(const Input& input, const In* x) {
   const i64 width = input.width;
   float mean = 0;
   if (input.norm == NORM_LAYER) {
@@ -21,7 +25,13 @@ void normalize(const Input& input, const In* x, Out* out) {
     const Vec centred = lane_indices() < int(width - i) ? load(x + i, width - i) - mean : Vec{};
     squares += centred * centred;
   }
-  const float scale = 1 / std::sqrt(sum(squares) / width + float(input.eps));
+  return {mean, 1 / std::sqrt(sum(squares) / width + float(input.eps))};
+}
+
+template <class In, class Out>
+void normalize(const Input& input, const In* x, Out* out) {
+  const i64 width = input.width;
+  const auto [mean, scale] = measure(input, x);
   for (i64 i = 0; i < width; i += LANES) {
     Vec y = (load(x + i, width - i) - mean) * scale;
     if (input.norm_weight) y *= load_as(input.norm_dtype, input.norm_weight, i, width - i);

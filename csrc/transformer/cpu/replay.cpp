@@ -98,6 +98,15 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_SAMPLE: return run(*(const SampleArgs*)args, worker);
     case OP_ADVANCE: return run(*(const AdvanceArgs*)args, worker);
     case OP_READ: return run(*(const ReadArgs*)args, worker);
+    case OP_MATMUL: return run(*(const MatmulArgs*)args, worker);
+    case OP_RESIDUAL_NORM: return run(*(const ResidualNormArgs*)args, worker);
+    case OP_RESIDUAL_NORM_GRAD: return run(*(const ResidualNormGradArgs*)args, worker);
+    case OP_ROPE: return run(*(const RopeArgs*)args, worker);
+    case OP_ACTIVATE: return run(*(const ActivateArgs*)args, worker);
+    case OP_SELF_ATTENTION: return run(*(const SelfAttentionArgs*)args, worker);
+    case OP_CROSS_ENTROPY: return run(*(const CrossEntropyArgs*)args, worker);
+    case OP_SQUARES: return run(*(const SquaresArgs*)args, worker);
+    case OP_ADAM: return run(*(const AdamArgs*)args, worker);
   }
 }
 

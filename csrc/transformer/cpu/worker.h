@@ -80,5 +80,14 @@ void run(const AttentionArgs&, const Worker&);
 void run(const SampleArgs&, const Worker&);
 void run(const AdvanceArgs&, const Worker&);
 void run(const ReadArgs&, const Worker&);
+void run(const MatmulArgs&, const Worker&);
+void run(const ResidualNormArgs&, const Worker&);
+void run(const ResidualNormGradArgs&, const Worker&);
+void run(const RopeArgs&, const Worker&);
+void run(const ActivateArgs&, const Worker&);
+void run(const SelfAttentionArgs&, const Worker&);
+void run(const CrossEntropyArgs&, const Worker&);
+void run(const SquaresArgs&, const Worker&);
+void run(const AdamArgs&, const Worker&);
 
 }  // namespace zoo

@@ -1,0 +1,82 @@
+"""Logits that are made only if someone reads them. The fused loss does not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from zoo.ops.training.products import Project
+from zoo.ops.training.reference import Kernels
+from zoo.ops.weights import Linear
+
+
+@dataclass
+class Source:
+    kernels: Kernels
+    x: Tensor
+    head: Linear
+
+
+class LazyLogits(Tensor):
+    """Passes for a tensor, in autograd too. Any operation on it gives an ordinary tensor."""
+
+    source: Source | None  # None once they are made
+    _made: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def values(self) -> Tensor:
+        if (source := self.source) is not None:
+            x, head = source.x.detach(), source.head
+            with torch.no_grad(), torch.inference_mode(self.is_inference()):
+                made = x.new_empty(self.shape)
+                source.kernels.matmul(x, head.weight.t(), made.view(len(x), -1), x.dtype, head.bias)
+            self._made, self.source = made, None
+        return self._made
+
+    def keep_weights(self) -> None:
+        """Copies the head, which a step will change and ZeRO will free, while these logits may still be read."""
+        if (source := self.source) is not None:
+            weight, bias = source.head.weight.detach(), source.head.bias
+            source.head = Linear(weight.to(source.x.dtype, copy=True), None if bias is None else bias.detach().clone())
+
+    # What torch does not send through the dispatcher.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.values().tolist()
+
+    def data_ptr(self) -> int:
+        return self.values().data_ptr()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.values().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.values().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values())
+
+
+class _Lazy(Project):
+    @staticmethod
+    def forward(ctx: Any, setup: Any, x: Tensor, *parameters: Any) -> Any:
+        kernels, shape = setup
+        Project.remember(ctx, kernels, x, parameters[:1])
+        logits: Any = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=x.dtype, device=x.device)
+        logits.source = Source(kernels, x, Linear(*parameters))
+        return logits
+
+
+def lazy_logits(kernels: Kernels, hidden: Tensor, head: Linear) -> LazyLogits:
+    shape = *hidden.shape[:-1], head.features
+    return _Lazy.apply((kernels, shape), hidden.reshape(-1, hidden.shape[-1]), head.weight, head.bias)

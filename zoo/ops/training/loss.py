@@ -1,0 +1,83 @@
+"""Projection + cross-entropy, a chunk of rows at a time, so that the full logits are never held."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from zoo.errors import ArgumentError, InputError, OutOfRangeError
+from zoo.ops.training.reference import Kernels
+from zoo.ops.weights import Linear
+
+# Each chunk makes a pass over the weight's gradient, which a GPU needs more rows to hide.
+CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}
+
+
+def linear_cross_entropy(
+    kernels: Kernels, x: Tensor, head: Linear, labels: Tensor, ignore_index: int = -100, divisor: Any = None
+) -> Tensor:
+    """The summed loss of the labelled rows, over their number or `divisor`. With no labelled row it is 0."""
+    if labels.dtype != torch.int64:
+        raise ArgumentError(f"labels must hold int64 token ids, not {labels.dtype}.")
+    if labels.shape != x.shape[:1]:
+        raise InputError(f"There are {labels.numel()} labels for {len(x)} tokens. Give labels the shape of input_ids.")
+    rows = (labels != ignore_index).nonzero()[:, 0]
+    labels = labels[rows]
+    if (outside := labels[(labels < 0) | (labels >= head.features)]).numel():
+        raise OutOfRangeError(
+            f"labels holds {int(outside[0])}, outside this model's vocabulary of {head.features}. "
+            f"Use the model's own tokenizer, and {ignore_index} for a token that is not to count."
+        )
+    # float16 needs the loss scale to keep the gradients in range, and only the backward pass knows that.
+    early = torch.is_grad_enabled() and x.dtype != torch.float16
+    share = 1 / max(1, len(rows))
+    mean = _Loss.apply(kernels, early, share, labels, x.index_select(0, rows), head.weight, head.bias)
+    return mean if divisor is None else mean * len(rows) / divisor
+
+
+class _Loss(Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, early: bool, share: float, *tensors: Any) -> Tensor:
+        ctx.kernels, ctx.share = kernels, share
+        ctx.save_for_backward(*tensors)
+        # With the gradients made now, the logits need not be made twice.
+        early = early and any(ctx.needs_input_grad)
+        total, grads = _Loss.run(ctx, tensors[1].new_full((), share, dtype=torch.float32) if early else None, *tensors)
+        ctx.grads = grads if early else None
+        return total * share
+
+    @staticmethod
+    def run(ctx: Any, scale: Tensor | None, labels: Tensor, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Any]:
+        kernels, dtype, vocab = ctx.kernels, x.dtype, len(weight)
+        of_input, of_weight, of_bias = (scale is not None and wanted for wanted in ctx.needs_input_grad[4:])
+        input_grad = torch.empty_like(x) if of_input else None
+        weight_grad = (
+            (torch.empty_like if len(x) else torch.zeros_like)(weight, dtype=torch.float32) if of_weight else None
+        )
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if of_bias else None
+
+        limit = max(1, CHUNK_BYTES.get(x.device.type, CHUNK_BYTES["cpu"]) // (vocab * dtype.itemsize))
+        size = max(1, -(-len(x) // max(1, -(-len(x) // limit))))
+        buffer, operand = x.new_empty(size, vocab), kernels.operand(weight, dtype)
+        total = x.new_zeros((), dtype=torch.float32)
+        for first in range(0, len(x), size):
+            rows = slice(first, first + size)
+            logits = buffer[: len(x[rows])]
+            kernels.matmul(x[rows], operand.t(), logits, dtype, bias)
+            total += kernels.cross_entropy(logits, labels[rows], scale).sum()
+            if input_grad is not None:
+                kernels.matmul(logits, operand, input_grad[rows], dtype)
+            if weight_grad is not None:
+                kernels.matmul(logits.t(), x[rows], weight_grad, dtype, add=first > 0)
+            if bias_grad is not None:
+                bias_grad += logits.sum(0, dtype=torch.float32)
+        return total, (input_grad, weight_grad, bias_grad)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:
+            return None, None, None, None, *_Loss.run(ctx, grad * ctx.share, *ctx.saved_tensors)[1]
+        return None, None, None, None, *(None if made is None else made.mul_(grad) for made in grads)
