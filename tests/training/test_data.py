@@ -158,7 +158,7 @@ def test_tool_calls_carry_loss_and_their_results_do_not(load, tokenizer, monkeyp
 def test_a_template_that_cannot_serve_is_refused(load, tokenizer, monkeypatch, template, message):
     monkeypatch.setattr(tokenizer, "chat_template", template)
     with pytest.raises(InputError, match=f"line 1: .*{message}"):
-        load([chat("Hi", "Hello")])
+        load([chat("Hi", "Hey")])
 
 
 @pytest.mark.parametrize(
