@@ -8,6 +8,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from zoo.errors import UnsupportedError
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows. Call it with gradients off."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def own_rows(tensor: Tensor) -> tuple[Tensor, int]:
     """This rank's rows, in the tensor's own memory, and the index of the first."""
     if not isinstance(tensor, DTensor):

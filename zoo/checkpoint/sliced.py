@@ -54,6 +54,11 @@ class StoredWeights:
     name: str
     tensors: dict[str, Stored]
 
+    def read(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        with loading(self.name):
+            return torch.cat([piece.clone() for piece in stored.pieces()]).view(stored.shape)
+
     def fill(self, model: nn.Module, device: torch.device) -> None:
         """Gives the parameters memory on `device` and reads this rank's rows. They stay the same objects."""
         state = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -9,7 +9,10 @@ from zoo.containers.parts import MLP, Attention, Context
 
 @dataclass(frozen=True)
 class Container(ABC):
-    """The fused form of one block. It runs in the block's place, on the block's own parameters."""
+    """The fused form of one block. It runs in the block's place, on the block's own parameters.
+
+    Training runs the same `forward` on the parts of `zoo.containers.training`.
+    """
 
     attn_norm: ops.Norm
     attention: Attention

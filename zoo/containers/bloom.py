@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from zoo import ops
 from zoo.containers.gpt2 import GPT2Container
 from zoo.containers.parts import Context
 
@@ -16,6 +15,6 @@ class BloomContainer(GPT2Container):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if not self.residual_after_norm:
             return super().forward(x, context)
-        x = ops.norm(x, self.attn_norm)
-        x = ops.norm(self.attention(x, context, residual=x), self.mlp_norm)
+        x = context.norm(x, self.attn_norm)
+        x = context.norm(self.attention(x, context, residual=x), self.mlp_norm)
         return self.mlp(x, residual=x)

@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from zoo import ops
 from zoo.containers.gpt2 import GPT2Container
 from zoo.containers.parts import Context
 
@@ -16,5 +15,5 @@ class OPTContainer(GPT2Container):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         if not self.post_norm:
             return super().forward(x, context)
-        x = ops.norm(self.attention(x, context, residual=x), self.attn_norm)
-        return ops.norm(self.mlp(x, residual=x), self.mlp_norm)
+        x = context.norm(self.attention(x, context, residual=x), self.attn_norm)
+        return context.norm(self.mlp(x, residual=x), self.mlp_norm)

@@ -60,7 +60,7 @@ def init_inference(
     reserved = {"tp_size": tp_size != 1, "tp_plan": tp_plan, "quantize": quantize, "offload": offload}
     if used := [name for name, value in reserved.items() if value]:
         raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it at its default.")
-    dtype, device = parse_dtype(dtype), _choose_device(device, model)
+    dtype, device = parse_dtype(dtype), choose_device(device, model)
     if isinstance(model, (str, os.PathLike)):
         model, dtype = load_model(model, dtype, revision, trust_remote_code), None
     elif not isinstance(model, nn.Module):
@@ -84,7 +84,7 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return DTYPE_NAMES[name]
 
 
-def _choose_device(device: torch.device | str | int | None, model: object) -> torch.device:
+def choose_device(device: torch.device | str | int | None, model: object) -> torch.device:
     if device is None:
         parameters = model.parameters() if isinstance(model, nn.Module) else ()
         accelerators = {p.device for p in parameters if p.device.type not in ("cpu", "meta")}

@@ -43,18 +43,11 @@ def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
 def read_request(
     binding: Binding, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Request:
-    given = _given_arguments(parameter_names(forward), args, kwargs)
+    given = given_arguments(parameter_names(forward), args, kwargs)
     config, embedding, layout = binding.policy.config, binding.stack.embedding, binding.stack.layout
 
-    def option(name: str, default: bool) -> Any:
-        return given.pop(name, getattr(config, name, default))
-
-    if option("output_attentions", False):
-        raise Fallback("attention weights were asked for")
-    use_cache, return_dict = option("use_cache", False), option("return_dict", True)
-    hidden_states = option("output_hidden_states", False)
-    if hidden_states and (hidden_states is not True or getattr(config, "tie_last_hidden_states", None) is False):
-        raise Fallback("a selection of hidden states was asked for")
+    use_cache = given.pop("use_cache", getattr(config, "use_cache", False))
+    hidden_states, return_dict = read_outputs(given, config)
     ids, embeds, mask, position_ids = (
         given.pop(name, None) for name in ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
     )
@@ -80,7 +73,7 @@ def read_request(
             torch.arange(past, past + tokens, device=layout.device), padding
         )
     else:
-        position_ids = _read_positions(position_ids, batch, tokens)
+        position_ids = read_positions(position_ids, batch, tokens)
         if cache is None and mask is None and (position_ids.diff() != 1).any():
             raise Fallback("position_ids mark packed sequences")
     lowest, highest = map(int, position_ids.aminmax())
@@ -96,9 +89,23 @@ def read_request(
         mask=padding,
         cache=cache,
         returns_cache=bool(use_cache) or binding.policy.always_returns_cache,
-        hidden_states=bool(hidden_states),
-        return_dict=bool(return_dict),
+        hidden_states=hidden_states,
+        return_dict=return_dict,
     )
+
+
+def read_outputs(given: dict[str, Any], config: Any) -> tuple[bool, bool]:
+    """Takes from `given` whether to return all hidden states, and whether as a dict."""
+
+    def option(name: str, default: bool) -> Any:
+        return given.pop(name, getattr(config, name, default))
+
+    if option("output_attentions", False):
+        raise Fallback("attention weights were asked for")
+    hidden_states = option("output_hidden_states", False)
+    if hidden_states and (hidden_states is not True or getattr(config, "tie_last_hidden_states", None) is False):
+        raise Fallback("a selection of hidden states was asked for")
+    return bool(hidden_states), bool(option("return_dict", True))
 
 
 def input_shape(ids: Any, embeds: Any) -> torch.Size:
@@ -142,7 +149,7 @@ def check_positions(embedding: Embedding, lowest: int, highest: int) -> None:
         )
 
 
-def _given_arguments(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def given_arguments(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by name, less those that change nothing."""
     given = dict(zip(names, args, strict=False))
     if len(args) > len(names) or given.keys() & kwargs.keys():
@@ -156,21 +163,25 @@ def _given_arguments(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict
 def _read_inputs(embedding: Embedding, ids: Any, embeds: Any, token_types: Any) -> Tensor:
     table = embedding.tokens
     if embeds is None:
-        inputs = _read_ids("input_ids", ids, table)
-    elif embeds.shape[-1] != table.shape[1] or not embeds.is_floating_point():
-        found = f"{embeds.dtype} of width {embeds.shape[-1]}"
-        raise InputError(f"inputs_embeds must be floats of width {table.shape[1]}, but it is {found}.")
+        inputs = read_ids("input_ids", ids, table)
     else:
+        check_embeds(embeds, table)
         inputs = embeds.to(table.device, torch.float32).flatten(0, -2).contiguous()
     if token_types is None:
         return inputs
-    types = _read_ids("token_type_ids", token_types, table)
+    types = read_ids("token_type_ids", token_types, table)
     if len(types) != len(inputs):
         raise Fallback("token_type_ids are broadcast over the inputs")
     return (table[inputs] if embeds is None else inputs).float() + table[types]
 
 
-def _read_ids(name: str, ids: Any, table: Tensor) -> Tensor:
+def check_embeds(embeds: Tensor, table: Tensor) -> None:
+    if embeds.shape[-1] != table.shape[1] or not embeds.is_floating_point():
+        found = f"{embeds.dtype} of width {embeds.shape[-1]}"
+        raise InputError(f"inputs_embeds must be floats of width {table.shape[1]}, but it is {found}.")
+
+
+def read_ids(name: str, ids: Any, table: Tensor) -> Tensor:
     _require_tensor(name, ids)
     if ids.dtype not in INDEX_DTYPES:
         raise ArgumentError(f"{name} must hold int64 or int32 token ids, not {ids.dtype}.")
@@ -184,7 +195,7 @@ def _read_ids(name: str, ids: Any, table: Tensor) -> Tensor:
     return ids
 
 
-def _read_positions(position_ids: Any, batch: int, tokens: int) -> Tensor:
+def read_positions(position_ids: Any, batch: int, tokens: int) -> Tensor:
     _require_tensor("position_ids", position_ids)
     if position_ids.dtype not in INDEX_DTYPES:
         raise Fallback("position_ids are not integers")

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
-from zoo.errors import ArgumentError, UnsupportedError, ZooWarning
+from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
 from zoo.inject.match import Match, find_matches, join
 from zoo.inject.placement import place, unplace
-from zoo.inject.swap import Override, original_class, swap, unswap
+from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.watch import is_patched
 
 Model = TypeVar("Model", bound=nn.Module)
 RECORD = "_zoo_record"  # on the module that the user passed
 BACKBONE_PATH = "_zoo_backbone_path"  # on each root
 SHARED_INJECTION = "_zoo_shared_injection"  # on each swapped module
+TRAINING = "_zoo_training"  # on the module that an engine trains, and on each that it swapped
 
 
 @dataclass
@@ -72,6 +73,7 @@ def inject(
     verify: bool,
     strict: bool,
 ) -> None:
+    require_unsharded(model)
     now, record = Record.of(model), Record.before_injection(model)
     record.backend = ops.select_backend(device).name
     waiting: dict[str, str] = {}
@@ -111,6 +113,7 @@ def inject(
 def revert(model: Model) -> Model:
     """Makes `model` the plain model again, in place, and returns it. A cast or a move stays."""
     require_module(model, "revert")
+    require_unsharded(model)
     record = Record.before_injection(model)
     _remove(model)
     unplace(model)
@@ -127,6 +130,11 @@ def require_module(model: object, function: str) -> None:
         raise ArgumentError(f"{function}() takes a torch module, not a {type(model).__name__}.")
 
 
+def require_unsharded(model: nn.Module) -> None:
+    if any(vars(module).get(TRAINING) and compat.is_sharded(module) for module in model.modules()):
+        raise InputError("This model is sharded for training. Export it with engine.save_pretrained, and load that.")
+
+
 def _prepare(match: Match, injection: Injection) -> None:
     if is_patched(match.backbone, "forward"):
         raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
@@ -136,9 +144,9 @@ def _prepare(match: Match, injection: Injection) -> None:
 
 def _remove(model: nn.Module) -> None:
     for module in model.modules():
-        if original_class(module) is not type(module):
+        if is_swapped(module):
             unswap(module)
-        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD, SHARED_INJECTION):
+        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD, SHARED_INJECTION, TRAINING):
             vars(module).pop(name, None)
 
 

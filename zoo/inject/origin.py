@@ -1,7 +1,7 @@
 """Whose code a model runs. A probe can miss what someone else's does, such as a clamp that few inputs reach."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -34,9 +34,10 @@ def has_method_from(module: nn.Module, method: str, packages: frozenset[str] = L
     return comes_from(getattr(original_class(module), method), packages)
 
 
-def require_own_code(policy: DecoderPolicy, backbone: nn.Module) -> None:
+def require_own_code(policy: DecoderPolicy, backbone: nn.Module, called: Iterable[nn.Module] = ()) -> None:
+    """The modules that are `called` as they are may hold any code."""
     packages = own_packages(policy)
-    for path, module in backbone.named_modules():
+    for path, module in backbone.named_modules(memo=set(called)):
         cls = original_class(module)
         if path and _package(cls.__module__) not in packages:
             raise UnsupportedError(f"{path} is a {cls.__name__}, which the policy does not know")

@@ -1,10 +1,12 @@
 """What zoo did to a model."""
 
+import copy
 import html
 import io
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -15,7 +17,7 @@ from torch import nn
 from zoo.errors import InputError, UnsupportedError
 from zoo.graph import can_record
 from zoo.inject.injection import Fallback, Injection, injection_of
-from zoo.inject.install import RECORD, require_module
+from zoo.inject.install import RECORD, TRAINING, require_module
 from zoo.inject.match import join
 
 COLUMNS = ("status", "where", "what")
@@ -59,9 +61,12 @@ class Report:
         return rows
 
 
-def report(model: nn.Module) -> Report:
-    """What is fused, what is not and why, and how many calls took the slow path since injection."""
+def report(model: Any) -> Report:
+    """For a model or an engine: what is fused, what is not and why, and how many calls took the slow path."""
+    model = model if isinstance(model, nn.Module) else getattr(model, "module", model)
     require_module(model, "report")
+    if training := vars(model).get(TRAINING):
+        return copy.deepcopy(training.report)
     result, injected = Report(), False
     for path, module in model.named_modules():
         if record := vars(module).get(RECORD):

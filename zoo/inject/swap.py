@@ -10,12 +10,19 @@ from typing import Any
 
 from torch import nn
 
+from zoo import compat
+
 # A method's name, and a function(original, self, ...) to run in its place.
 Override = tuple[str, Callable[..., Any]]
 
 
 def original_class(module: nn.Module) -> Any:
-    return vars(type(module)).get("_zoo_original", type(module))
+    cls = compat.class_before_sharding(module)
+    return vars(cls).get("_zoo_original", cls)
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return "_zoo_original" in vars(type(module))
 
 
 def swap(module: nn.Module, overrides: tuple[Override, ...]) -> None:

@@ -152,7 +152,7 @@ def _run_original(backbone: nn.Module, blocks: str, **arguments: Any) -> tuple[l
     calls: list[Call] = []
 
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        calls.append(Call(module, args, kwargs, _hidden(output)))
+        calls.append(Call(module, args, kwargs, hidden_of(output)))
 
     with ExitStack() as hooks:
         for block in dict.fromkeys(backbone.get_submodule(blocks).children()):
@@ -166,10 +166,10 @@ def _run_wider(call: Call, dtype: torch.dtype) -> Tensor:
     args, kwargs = tree_map_only(
         Tensor, lambda x: x.to(wider) if x.is_floating_point() else x, (call.args, call.kwargs)
     )
-    return _hidden(copy.deepcopy(call.module).to(wider)(*args, **kwargs))
+    return hidden_of(copy.deepcopy(call.module).to(wider)(*args, **kwargs))
 
 
-def _hidden(output: Any) -> Tensor:
+def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 

@@ -5,7 +5,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from zoo.containers import BloomContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import AttentionSpec, BlockWeights, Interleaved, StackWeights
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Interleaved, StackWeights
 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:
@@ -29,6 +29,11 @@ class BloomPolicy(DecoderPolicy):
         mlp_in="mlp.dense_h_to_4h",
         activation="mlp.gelu_impl",
         mlp_out="mlp.dense_4h_to_h",
+    )
+    dropouts = Dropouts(
+        attention="self_attention.attention_dropout",
+        attn_out="self_attention.hidden_dropout",
+        mlp_out="mlp.hidden_dropout",
     )
 
     def unsupported(self) -> str | None:

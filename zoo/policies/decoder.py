@@ -1,5 +1,6 @@
 """The base of all decoder policies: it turns a description and a model into a fused stack."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from zoo import compat, ops
 from zoo.containers import Container, Stack
 from zoo.containers.parts import MLP, Attention, Embedding
 from zoo.errors import UnsupportedError
-from zoo.policies.description import AttentionSpec, BlockWeights, Gated, StackWeights
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, StackWeights
 from zoo.policies.reader import Reader
 
 
@@ -25,6 +26,7 @@ class DecoderPolicy:
     blocks: ClassVar[str]  # the backbone's list of blocks
     weights: ClassVar[BlockWeights]
     stack: ClassVar[StackWeights]
+    dropouts: ClassVar[Dropouts | None] = None  # without it, training runs the original code
     output_class: ClassVar[type] = BaseModelOutputWithPast
     always_returns_cache: ClassVar[bool] = True  # a cache that was passed comes back even with use_cache=False
     embeds_token_types: ClassVar[bool] = False  # `token_type_ids` are looked up in the token table and added
@@ -34,6 +36,10 @@ class DecoderPolicy:
 
     def unsupported(self) -> str | None:
         """Why this config cannot be fused, if it cannot."""
+        return None
+
+    def untrainable(self, backbone: Any) -> str | None:
+        """Why training cannot be fused although inference can, if it cannot."""
         return None
 
     def attention(self, block: Any) -> AttentionSpec:
@@ -53,19 +59,14 @@ class DecoderPolicy:
 
 def build_stack(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
     """Raises UnsupportedError, having changed nothing, unless the policy accounts for the whole backbone."""
-    _check_config(policy)
     reader, names = Reader(backbone), policy.stack
-    count = len(reader.find(policy.blocks))
-    if not 0 < count == policy.config.num_hidden_layers:
-        raise UnsupportedError(f"the model has {count} blocks, but its config says {policy.config.num_hidden_layers}")
+    count = count_blocks(policy, reader)
     tokens = reader.table(names.tokens)
-    blocks = tuple(_build_block(policy, reader.within(f"{policy.blocks}.{i}"), i, tokens.device) for i in range(count))
+    blocks = tuple(build_block(policy, reader.within(f"{policy.blocks}.{i}"), i, tokens.device) for i in range(count))
     if len({(block.attention.qkv.key.count, block.attention.head_dim) for block in blocks}) > 1:
         raise UnsupportedError("the blocks differ in their number or size of KV heads")
 
-    def optional(read: Any, path: str | None, *args: Any) -> Any:
-        return read(path, *args) if reader.has(path) else None
-
+    optional = reader.optional
     embedding = Embedding(
         tokens=tokens,
         project=optional(reader.linear, names.project_in),
@@ -79,7 +80,7 @@ def build_stack(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
     return Stack(embedding, rotary, blocks, final_norm, project_out)
 
 
-def _build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch.device) -> Container:
+def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch.device) -> Container:
     names, spec = policy.weights, policy.attention(reader.module)
     for path, module in reader.module.named_modules():
         if getattr(module, "is_causal", True) is False:
@@ -89,7 +90,7 @@ def _build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torc
     slopes = spec.alibi_slopes
     scoring = ops.Scoring(
         scale=float(spec.scale),
-        slopes=None if slopes is None else torch.tensor(slopes, dtype=torch.float32, device=device),
+        slopes=None if slopes is None else _slopes(tuple(slopes), device),
         average_when_blind=compat.attention_implementation(policy.config) == "eager",
     )
     if isinstance(names.mlp_in, Gated):
@@ -105,7 +106,14 @@ def _build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torc
     )
 
 
-def _check_config(policy: DecoderPolicy) -> None:
+@functools.cache
+def _slopes(slopes: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(slopes, dtype=torch.float32, device=device)
+
+
+def count_blocks(policy: DecoderPolicy, reader: Reader) -> int:
+    """Raises UnsupportedError for a config that has no fused form."""
     if reason := policy.unsupported():
         raise UnsupportedError(reason)
     if getattr(policy.config, "is_causal", True) is False:
@@ -114,6 +122,10 @@ def _check_config(policy: DecoderPolicy) -> None:
         raise UnsupportedError("the config sets a sliding window")
     if (implementation := compat.attention_implementation(policy.config)) not in compat.STANDARD_ATTENTION:
         raise UnsupportedError(f"the model uses the attention implementation {implementation!r}")
+    count = len(reader.find(policy.blocks))
+    if not 0 < count == policy.config.num_hidden_layers:
+        raise UnsupportedError(f"the model has {count} blocks, but its config says {policy.config.num_hidden_layers}")
+    return count
 
 
 def _check_parameters(backbone: nn.Module, claimed: set[int], tokens: torch.Tensor) -> None:

@@ -62,6 +62,16 @@ class StackWeights:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dropouts:
+    """Where training drops out. Each path leads to an nn.Dropout, or to an attribute that holds a rate."""
+
+    embedding: str | None = None  # within the backbone; the others are within a block
+    attention: str | None = None  # of the attention weights
+    attn_out: str | None = None
+    mlp_out: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     heads: int
     kv_heads: int

@@ -5,7 +5,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from zoo.containers import GPT2Container
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import AttentionSpec, BlockWeights, Concatenated, StackWeights
+from zoo.policies.description import AttentionSpec, BlockWeights, Concatenated, Dropouts, StackWeights
 
 
 class GPT2Policy(DecoderPolicy):
@@ -24,6 +24,9 @@ class GPT2Policy(DecoderPolicy):
         mlp_in="mlp.c_fc",
         activation="mlp.act",
         mlp_out="mlp.c_proj",
+    )
+    dropouts = Dropouts(
+        embedding="drop", attention="attn.attn_dropout", attn_out="attn.resid_dropout", mlp_out="mlp.dropout"
     )
 
     def unsupported(self) -> str | None:

@@ -3,7 +3,7 @@ from typing import Any
 
 from zoo.containers import LlamaContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import AttentionSpec, BlockWeights, Gated, Separate, StackWeights
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, Separate, StackWeights
 
 
 class LlamaPolicy(DecoderPolicy):
@@ -20,6 +20,7 @@ class LlamaPolicy(DecoderPolicy):
         activation="mlp.act_fn",
         mlp_out="mlp.down_proj",
     )
+    dropouts = Dropouts(attention="self_attn.attention_dropout")
 
     def attention(self, block: Any) -> AttentionSpec:
         return replace(super().attention(block), scale=block.self_attn.scaling)

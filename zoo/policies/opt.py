@@ -5,7 +5,7 @@ from torch import Tensor
 
 from zoo.containers import OPTContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import AttentionSpec, BlockWeights, Separate, StackWeights
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Separate, StackWeights
 
 
 class OPTPolicy(DecoderPolicy):
@@ -29,6 +29,10 @@ class OPTPolicy(DecoderPolicy):
         activation="activation_fn",
         mlp_out="fc2",
     )
+    dropouts = Dropouts(attention="self_attn.dropout", attn_out="dropout", mlp_out="dropout")
+
+    def untrainable(self, backbone: Any) -> str | None:
+        return "layerdrop is on" if backbone.layerdrop else None
 
     def attention(self, block: Any) -> AttentionSpec:
         return replace(super().attention(block), scale=block.self_attn.scaling)

@@ -1,7 +1,7 @@
 """Reads a model's modules as the weights that ops take, and refuses any module that it does not know."""
 
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,8 @@ class Reader:
         self.module, self.prefix = module, prefix
         self.claimed = set() if claimed is None else claimed  # the ids of the parameters that were read
 
-    def within(self, path: str) -> "Reader":
-        return Reader(self.find(path), f"{self.prefix}{path}.", self.claimed)
+    def within(self, path: str) -> Self:
+        return type(self)(self.find(path), f"{self.prefix}{path}.", self.claimed)
 
     def find(self, path: str) -> Any:
         try:
@@ -43,6 +43,9 @@ class Reader:
 
     def has(self, path: str | None) -> bool:
         return path is not None and self.find(path) is not None
+
+    def optional(self, read: Any, path: str | None, *args: Any) -> Any:
+        return read(path, *args) if self.has(path) else None
 
     def linear(self, path: str) -> ops.Linear:
         module = self.find(path)

@@ -12,6 +12,9 @@ class Context:
     cache: ops.CacheView
     rope: Tensor | None
 
+    def norm(self, x: Tensor, norm: ops.Norm) -> Tensor:
+        return ops.norm(x, norm)
+
 
 @dataclass(frozen=True)
 class Attention:

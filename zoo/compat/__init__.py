@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
 from transformers.cache_utils import DynamicLayer
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs
@@ -40,6 +42,9 @@ LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_
 
 STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
+# transformers installs hooks to collect hidden states, and never removes them. The others come with ZeRO.
+OWN_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.", "zoo.training.")
+
 
 def attention_implementation(config: Any) -> str:
     return config._attn_implementation or "eager"
@@ -51,8 +56,21 @@ def attention_function(config: Any) -> Callable[..., Any] | None:
 
 def has_user_hooks(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # transformers installs its own to collect hidden states, and never removes them.
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return any(not str(getattr(hook, "__module__", None)).startswith(OWN_HOOKS) for hook in hooks)
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether a user's hook, forward or backward, needs this module to be called."""
+    has_forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(module._backward_hooks or module._backward_pre_hooks or (has_forward_hooks and has_user_hooks(module)))
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def class_before_sharding(module: nn.Module) -> type:
+    return type(module).__bases__[-1] if is_sharded(module) else type(module)
 
 
 def module_state(module: nn.Module) -> list[dict[Any, Any]]:
@@ -62,10 +80,14 @@ def module_state(module: nn.Module) -> list[dict[Any, Any]]:
 
 def intercepting_mode() -> str | None:
     """Names something, active in this thread, that must see the original operations or modules."""
+    return hook_or_transform() or ("a dispatch mode is active" if torch._C._len_torch_dispatch_stack() else None)
+
+
+def hook_or_transform() -> str | None:
     if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
         return "a torch.jit or torch.func transform is active"
-    if torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
-        return "a dispatch mode or forward-mode differentiation is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global module hook is set"
     return None
@@ -194,3 +216,29 @@ def has_loaded_adapter(model: nn.Module) -> bool:
 def legacy_generation_config(name: str, revision: str | None) -> GenerationConfig:
     """For a model that keeps its generation settings in config.json."""
     return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
+
+
+def has_causal_loss(model: Any) -> bool:
+    """Whether `model.loss_function` is the usual next-token loss."""
+    chosen = vars(model).get("_loss_function") or LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+    return chosen is ForCausalLMLoss and type(model).loss_function is transformers.PreTrainedModel.loss_function
+
+
+@contextmanager
+def loss_replaced(model: Any, function: Callable[..., Tensor]) -> Iterator[None]:
+    before, model.loss_function = vars(model).get("_loss_function"), function
+    try:
+        yield
+    finally:
+        vars(model).update(_loss_function=before) if before else vars(model).pop("_loss_function")
+
+
+def block_class_names(model: nn.Module) -> set[str]:
+    return set(getattr(model, "_no_split_modules", None) or ())
+
+
+def takes_use_cache(model: Any) -> bool:
+    """Whether it is a transformers model, or PEFT's wrapper of one, that would fill a cache unless told not to."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    is_known = isinstance(inner, transformers.PreTrainedModel)
+    return is_known and "use_cache" in inspect.signature(inner.forward).parameters

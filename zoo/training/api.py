@@ -1,0 +1,193 @@
+"""The entry point."""
+
+import inspect
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo import compat
+from zoo.checkpoint import StoredWeights, load_model, open_model
+from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning, unknown_keyword
+from zoo.inference.api import choose_device
+from zoo.inject.install import RECORD, TRAINING, revert
+from zoo.inject.report import Report
+from zoo.ops.training import Kernels
+from zoo.parallel import World, join_world
+from zoo.training import masters
+from zoo.training.config import OVERRIDES, Settings, read_settings
+from zoo.training.engine import Engine
+from zoo.training.fusion.plan import install, plan_fusion
+from zoo.training.fusion.state import Training
+from zoo.training.optimizer import build_optimizer, check_choices, choose_scheduler, rebind
+from zoo.training.scaler import LossScaler
+from zoo.training.selfcheck import trusted_kernels
+from zoo.training.update import Updater
+from zoo.training.zero import Replicas, Shards, find_units, shard
+
+RESERVED = ("tp_size", "pp_size", "sp_size", "ep_size")
+
+
+def init_training(
+    model: Any,
+    config: dict[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    optimizer: Any = None,
+    lr_scheduler: Any = None,
+    device: torch.device | str | int | None = None,
+    verify: bool = True,
+    strict: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **overrides: Any,
+) -> Engine:
+    """Readies `model` for training on fused kernels, in place, shared among the ranks of this job.
+
+    Args:
+        model: Any torch module, or a hub name or folder, which each rank loads only its shard of.
+        config: A dict or a file, in DeepSpeed's schema.
+        optimizer: Your own: an instance, or a callable that takes the parameters.
+        lr_scheduler: Your own: an instance, or a callable that takes the optimizer.
+        device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
+        verify: Probe the fused blocks against the original ones, and keep the original if they differ.
+        strict: Raise instead of leaving something unfused.
+        revision, trust_remote_code: As in `from_pretrained`, for a hub name or folder.
+        overrides: They win over the config: zero_stage, dtype, lr, weight_decay, gradient_accumulation_steps,
+            micro_batch_size, gradient_clipping, offload_optimizer, offload_params, activation_checkpointing,
+            decay_norms_and_biases, shard_size, total_steps, keep_checkpoints and async_checkpoints.
+    """
+    for name in overrides.keys() - {*OVERRIDES, *RESERVED}:
+        raise unknown_keyword("init_training", name, (*inspect.signature(init_training).parameters, *OVERRIDES))
+    if used := [name for name in RESERVED if overrides.pop(name, None) not in (None, 1)]:
+        raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it out.")
+    is_placed = isinstance(model, nn.Module) and any(p.device.type not in ("cpu", "meta") for p in model.parameters())
+    world = join_world(choose_device(device, model) if is_placed or device is not None else None)
+    with world.together():
+        settings = read_settings(config, overrides, world.size)
+        model, stored = _open(model, revision, trust_remote_code)
+    if settings.hints and world.rank == 0:
+        message = f"These config keys are tuning hints, and have no effect in zoo: {', '.join(settings.hints)}."
+        warnings.warn(message, stacklevel=2)
+    with masters.undone_on_error(model), world.guard():
+        with world.together():
+            earlier = _release(model)
+            masters.check_parameters(model, is_empty=stored is not None)
+            check_choices(model, settings, optimizer, lr_scheduler)
+        dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items() if isinstance(tensor, Tensor)}
+        dtypes |= {name: dtype for name, dtype in earlier.items() if name in dtypes}
+        dtype = settings.dtype or masters.own_dtype(model, dtypes)
+        _require_alike(model, settings, dtype, world)
+        kernels = trusted_kernels(world.device, dtype, verify)
+        training = Training(kernels, Report(kernels.name), settings.activation_checkpointing, dtypes)
+        units = _fuse(model, training, settings, world, stored, verify, strict)
+
+        before = dict(model.named_parameters())
+        is_sharded = _distribute(model, units, settings, dtype, world, stored)
+        successors: dict[Tensor, Tensor] = {old: model.get_parameter(name) for name, old in before.items()}
+
+        def kernels_on(device: torch.device) -> Kernels:  # offloaded shards are updated on the CPU
+            return kernels if device.type == world.device.type else trusted_kernels(device, dtype, verify)
+
+        with world.together():
+            built = build_optimizer(model, settings, optimizer, kernels_on)
+            scheduler = choose_scheduler(settings, lr_scheduler, built)
+        zero = Shards(model, world, settings, training.count) if is_sharded else Replicas(model, world)
+        training.announce = zero.announce
+        scaler = LossScaler(settings.loss_scaling if dtype == torch.float16 else None)
+        engine = Engine(zero, Updater(built, scheduler, scaler, settings, world, kernels_on), dtype, dtypes)
+        if built is optimizer:
+            rebind(built, successors)
+    return engine.train()
+
+
+def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn.Module, StoredWeights | None]:
+    if isinstance(model, nn.Module):
+        if revision is not None:
+            raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
+        return model, None
+    if not isinstance(model, (str, os.PathLike)):
+        raise ArgumentError(f"init_training() takes a torch module, hub name or folder, not a {type(model).__name__}.")
+    try:
+        return open_model(model, revision, trust_remote_code)
+    except UnsupportedError as reason:
+        loaded = load_model(model, None, revision, trust_remote_code)
+        warnings.warn(f"{reason} Each rank has loaded it whole.", ZooWarning, stacklevel=3)
+        return loaded, None
+
+
+def _release(model: nn.Module) -> dict[str, torch.dtype]:
+    """Undoes an earlier call of either entry point. Returns the types that the weights had before one of training."""
+    if any(map(compat.is_sharded, model.modules())):
+        raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
+    earlier = vars(model).get(TRAINING)
+    if any(vars(module).keys() & {RECORD, TRAINING} for module in model.modules()):
+        revert(model)
+    return earlier.dtypes if earlier else {}
+
+
+def _require_alike(model: nn.Module, settings: Settings, dtype: torch.dtype, world: World) -> None:
+    """Ranks that differ here would wait for each other for ever."""
+    mine = {f"the parameter {name}": (tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()}
+    mine |= {f"the buffer {name}": (tuple(b.shape), b.dtype) for name, b in model.named_buffers()}  # type: ignore[misc]
+    first, *others = world.gather(mine | vars(settings) | {"dtype": dtype})
+    for rank, other in enumerate(others, 1):
+        for name in sorted(name for name in first | other if first.get(name) != other.get(name)):
+            raise InputError(
+                f"Ranks 0 and {rank} differ in {name}: {first.get(name)} and {other.get(name)}. "
+                "Pass the same model and settings on every rank."
+            )
+
+
+def _fuse(
+    model: nn.Module,
+    training: Training,
+    settings: Settings,
+    world: World,
+    stored: StoredWeights | None,
+    verify: bool,
+    strict: bool,
+) -> list[nn.Module]:
+    """Returns the model's units."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def read(parameter: Tensor) -> Tensor:
+        return stored.read(names[id(parameter)]) if stored and parameter.is_meta else parameter.detach()
+
+    plan = plan_fusion(model, training.kernels, world, read if verify else None)
+    for path, reason in plan.skipped.items():
+        message = f"zoo has left {path or type(model).__name__} unfused: {reason}."
+        if strict:
+            raise UnsupportedError(f"{message} Pass strict=False to train it on its original code.")
+        if world.rank == 0 and path in plan.refused:
+            warnings.warn(message, ZooWarning, stacklevel=3)
+    units = find_units(model, [block for block, _ in plan.blocks().values()], settings)
+    if not units and settings.activation_checkpointing != "none":
+        raise UnsupportedError(
+            "activation_checkpointing found no blocks to recompute. Keep them in an nn.ModuleList, "
+            "or name their class in zero_optimization.leaf_module."
+        )
+    install(model, plan, units, training)
+    return units
+
+
+def _distribute(
+    model: nn.Module,
+    units: list[nn.Module],
+    settings: Settings,
+    dtype: torch.dtype,
+    world: World,
+    stored: StoredWeights | None,
+) -> bool:
+    """Returns whether the model is sharded. One rank has nothing to gain from that, unless it offloads."""
+    offloads = settings.offload_optimizer or settings.offload_params
+    is_sharded = offloads or (settings.stage > 0 and world.size > 1)
+    if is_sharded:
+        shard(model, units, settings, dtype, world)
+    else:
+        masters.Converter(model, dtype, world).convert(model)
+    if stored is not None:
+        with world.together():
+            stored.fill(model, torch.device("cpu") if offloads else world.device)
+    return is_sharded

@@ -1,0 +1,277 @@
+"""What `init_training` returns."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from zoo import checkpoint, compat
+from zoo.errors import ArgumentError, InputError, ZooWarning
+from zoo.inference.api import parse_dtype
+from zoo.training import batches
+from zoo.training.batches import Batch
+from zoo.training.checkpoints import Checkpointer
+from zoo.training.update import StepResult, Updater
+from zoo.training.zero import Replicas
+
+LossFn = Callable[[Any, Any], Any]
+Folder = str | os.PathLike[str]
+log = logging.getLogger("zoo")
+
+
+class Engine:
+    """Trains `module`. All ranks must make the same calls of its methods. Other attributes are the module's."""
+
+    def __init__(self, zero: Replicas, updater: Updater, dtype: torch.dtype, dtypes: dict[str, torch.dtype]) -> None:
+        self.module: Any = zero.model
+        self.optimizer, self.lr_scheduler, self.settings = updater.optimizer, updater.scheduler, updater.settings
+        self.dp_rank, self.dp_size, self.device = zero.world.rank, zero.world.size, zero.world.device
+        self.dtype = dtype  # that it computes in
+        self.global_step = self.skipped_steps = 0
+        self._zero, self._world, self._updater, self._stored_dtypes = zero, zero.world, updater, dtypes
+        keep = self.settings.keep_checkpoints
+        self._checkpoints = Checkpointer(
+            self.module, self.optimizer, self.lr_scheduler, updater.scaler, self._world, keep
+        )
+        self._shifts_labels = batches.predicts_next_token(self.module)
+        self._has_cache = compat.takes_use_cache(self.module)
+        self._trainable = self._trainable_names()
+        self._losses: list[Tensor] = []  # of the backward passes since the last optimizer step
+        self._micro_steps, self._awaits_step = 0, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "module":
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._updater.scaler.scale
+
+    def train(self, mode: bool = True) -> "Engine":
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> "Engine":
+        return self.train(False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's forward pass, in the compute type, with the arguments moved to the device."""
+        if self._has_cache and all(kwargs.get(name) is None for name in compat.CACHE_NAMES):
+            kwargs.setdefault("use_cache", False)  # most configs ask for one
+        args, kwargs = self._on_device((args, kwargs))
+        with self._running():
+            return self.module(*args, **kwargs)
+
+    forward = __call__
+
+    # ---- One micro-batch at a time ----
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds the gradient of a micro-batch's mean loss."""
+        is_last = self._micro_steps + 1 == self.settings.accumulation
+        self._backward(loss, 1 / self.settings.accumulation, is_last)
+        self._losses.append(loss.detach().reshape(()))
+        self._awaits_step = True
+
+    def step(self) -> StepResult | None:
+        """Ends a micro-batch. After each `gradient_accumulation_steps` of them, updates the weights."""
+        if not self._awaits_step:
+            raise InputError("step() must follow engine.backward(loss), which takes the place of loss.backward().")
+        self._micro_steps, self._awaits_step = self._micro_steps + 1, False
+        if self._micro_steps < self.settings.accumulation:
+            return None
+        with self._updating():
+            (total,) = self._world.sum([float(torch.stack(self._losses).float().sum())])
+            return self._update(1.0, total / self.settings.accumulation / self.dp_size, 0)
+
+    # ---- A whole batch at a time ----
+
+    def train_step(self, batch: Batch, loss_fn: LossFn | None = None) -> StepResult:
+        """One optimizer step on this rank's share of the global batch, as if one process took it whole."""
+        if self._losses:
+            raise InputError("train_step() would mix with the gradients of backward(). Finish that step with step().")
+        self._zero.meet()
+        with self._world.together():
+            parts = batches.split(batch, self.settings.micro_batch_size, self.settings.accumulation)
+        (count,) = self._world.max([len(parts)])
+        # A guess at the total weight keeps the gradients at their usual size, which float16 needs.
+        guess = max(1.0, *self._world.sum([sum(batches.weigh(part, self._shifts_labels) for part in parts)]))
+        summed, weights = torch.zeros((), device=self.device), 0.0
+        with self._or_start_over():
+            for index in range(count):  # a rank with fewer parts repeats its last, at no weight
+                loss, weight = self._loss(parts[min(index, len(parts) - 1)], loss_fn)
+                weight *= index < len(parts)
+                if index == 0 and loss_fn is not None:
+                    self._zero.meet()
+                    guess = self._world.sum([weight * len(parts)])[0] or guess
+                self._backward(loss, weight * self.dp_size / guess, is_last=index + 1 == count)
+                summed, weights = summed + (loss.detach().float().sum() * weight if weight else 0), weights + weight
+        with self._updating():
+            total, weights = self._world.sum([float(summed), weights])
+            if not weights:
+                raise InputError("No rank's batch has a labelled token. Leave some labels other than -100.")
+            return self._update(guess / weights, total / weights, round(weights))
+
+    @torch.no_grad()
+    def evaluate(self, data: Iterable[Batch], loss_fn: LossFn | None = None) -> float:
+        """The mean loss over all ranks' batches, in eval mode. Ranks may hold different numbers of them."""
+        size, count = self.settings.micro_batch_size, self.settings.accumulation
+        parts, part = (part for batch in data for part in batches.split(batch, size, count)), None
+        modes, total, weights = [(module, module.training) for module in self.module.modules()], 0.0, 0.0
+        self.eval()
+        try:
+            while True:
+                fresh = next(parts, None)
+                self._zero.meet()
+                if not self._world.max([fresh is not None])[0]:
+                    break
+                if (part := fresh or part) is not None:  # under stage 3 a rank that is through still has to gather
+                    loss, weight = self._loss(part, loss_fn)
+                    if fresh and weight:
+                        total, weights = total + float(loss) * weight, weights + weight
+        finally:
+            for module, mode in modes:
+                module.training = mode
+        with self._world.guard():
+            self._zero.regroup()
+        total, weights = self._world.sum([total, weights])
+        if not weights:
+            raise InputError("There is nothing to evaluate: no rank has a batch with a labelled token.")
+        return total / weights
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's `generate`. Under stage 3 each rank holds all the weights meanwhile."""
+        args, kwargs = self._on_device((args, kwargs))
+        with self._running(), self._zero.whole():
+            return self.module.generate(*args, **kwargs)
+
+    # ---- Saving and loading ----
+
+    def save_checkpoint(
+        self, folder: Folder, tag: str | None = None, state: Any = None, *, asynchronous: bool | None = None
+    ) -> Path:
+        """Saves all that a run needs to go on, with the user's `state`, and returns the checkpoint's folder."""
+        if self._losses:
+            message = "The gradients of this unfinished step are not saved. Save after a step that updated the weights."
+            warnings.warn(message, ZooWarning, stacklevel=2)
+        counters = {"global_step": self.global_step, "skipped_steps": self.skipped_steps}
+        tag = f"global_step{self.global_step}" if tag is None else tag
+        asynchronous = self.settings.async_checkpoints if asynchronous is None else asynchronous
+        with self._masters():
+            return self._checkpoints.save(folder, tag, counters, state, asynchronous)
+
+    def load_checkpoint(self, folder: Folder, tag: str | None = None) -> Any:
+        """Resumes from `tag`, or from the newest complete checkpoint, and returns the user's state."""
+        with self._masters():
+            counters, state = self._checkpoints.load(folder, tag)
+            self._start_over()
+        self.global_step, self.skipped_steps = counters["global_step"], counters["skipped_steps"]
+        return state
+
+    def wait_for_checkpoint(self) -> None:
+        self._checkpoints.wait()
+
+    def save_pretrained(self, folder: Folder, *, dtype: Any = None, max_shard_size: int | str = "2GB") -> None:
+        """For plain transformers or PEFT. By default each weight has the type that it came in."""
+        chosen = parse_dtype(dtype)
+        dtypes = {
+            name: chosen if chosen and own.is_floating_point else own for name, own in self._stored_dtypes.items()
+        }
+        with self._masters():
+            checkpoint.save_pretrained(self.module, folder, self._world, dtypes, max_shard_size)
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """Copies of the master weights, whole and on the CPU, on every rank."""
+        with self._masters():
+            return checkpoint.full_state_dict(self.module, self._world)
+
+    # ---- Private ----
+
+    def _loss(self, part: Batch, loss_fn: LossFn | None) -> tuple[Tensor, float]:
+        if loss_fn is None:
+            output = self(**part)
+            result = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+            if result is None:
+                raise InputError("The model returned no loss. Put labels in the batch, or pass loss_fn(model, batch).")
+        else:
+            with self._running():
+                result = loss_fn(self, self._on_device(dict(part)))
+        loss, weight = result if isinstance(result, tuple) else (result, batches.weigh(part, self._shifts_labels))
+        if not 0 <= float(weight) < float("inf"):
+            raise InputError(f"loss_fn returned the weight {float(weight)}. It must be a number, 0 or more.")
+        return loss, float(weight)
+
+    def _backward(self, loss: Tensor, factor: float, is_last: bool) -> None:
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"has shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"is {type(loss).__name__}"
+            raise ArgumentError(f"The loss must be a tensor of one number, but it {found}. Did the batch have labels?")
+        if not loss.requires_grad:
+            raise InputError("The loss depends on no trainable weight. Compute it outside of torch.no_grad().")
+        with self._or_start_over(), self._world.guard(), torch.autocast(self.device.type, enabled=False):
+            self._zero.backward(loss.float() * (factor * self.loss_scale), is_last)
+
+    def _update(self, scale: float, loss: float, tokens: int) -> StepResult:
+        if changed := self._trainable_names() - self._trainable:
+            raise InputError(f"{min(changed)} was added or unfrozen after init_training. Do that before the call.")
+        result = self._updater.update(scale, loss, tokens)
+        self.global_step, self.skipped_steps = self.global_step + 1, self.skipped_steps + result.skipped
+        if result.skipped and self.dp_rank == 0:
+            log.warning(
+                f"Step {self.global_step} was skipped: a gradient is not finite (loss scale {self.loss_scale:g})."
+            )
+        if self.dp_rank == 0 and (every := self.settings.steps_per_print) and self.global_step % every == 0:
+            print(f"step {self.global_step}  loss {loss:.4f}  grad norm {result.grad_norm:.3f}  lr {result.lr:.3g}")
+        self._updater.scaler.update(result.skipped)
+        return result
+
+    def _trainable_names(self) -> set[str]:
+        return {name for name, parameter in self.module.named_parameters() if parameter.requires_grad}
+
+    def _on_device(self, arguments: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), arguments)
+
+    def _start_over(self) -> None:
+        self._zero.drop_gradients()
+        self._losses, self._micro_steps, self._awaits_step = [], 0, False
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        # The cache of autocast would hold whole copies of weights that ZeRO has let go.
+        cast = torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False)
+        try:
+            with self._world.guard(), cast:
+                yield
+        except BaseException:
+            self._zero.recover()
+            raise
+
+    @contextmanager
+    def _or_start_over(self) -> Iterator[None]:
+        """A step that fails half-way leaves no gradients for the next."""
+        try:
+            yield
+        except BaseException:
+            self._zero.recover()
+            self._start_over()
+            raise
+
+    @contextmanager
+    def _masters(self) -> Iterator[None]:
+        with self._world.guard(), self._zero.masters():
+            yield
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        with self._masters():
+            try:
+                yield
+            finally:
+                self._start_over()

@@ -1,0 +1,118 @@
+"""The methods that take the place of a model's `forward` in training."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.pytorch_utils import Conv1D
+
+from zoo import compat, ops
+from zoo.compat import fsdp
+from zoo.containers.training import Pass, Stream
+from zoo.errors import InputError, UnsupportedError
+from zoo.inference.request import given_arguments, parameter_names
+from zoo.inject.injection import Fallback
+from zoo.ops.training import LazyLogits, lazy_logits, linear_cross_entropy, project
+from zoo.policies.training import TrainingStack
+from zoo.training.fusion.call import Call, compute_dtype, is_packed, read_call
+from zoo.training.fusion.state import Training, training_of
+
+# While a model runs with labels: its head, and the logits that this has put off.
+deferring: ContextVar[tuple[nn.Module | None, list[LazyLogits]]] = ContextVar("zoo_deferring")
+
+
+def backbone_forward(original: Callable[..., Any], backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (training := training_of(backbone)) is None:
+        return original(backbone, *args, **kwargs)
+    given = given_arguments(parameter_names(original), args, kwargs)
+    if kwargs.get("position_ids") is not None:
+        given["position_ids"] = kwargs["position_ids"]  # they mark documents even for a model that has no other use
+    try:
+        stack = training.backbones[id(backbone)].stack(backbone)
+        call = read_call(stack, training.kernels, given, selective=training.checkpointing == "selective")
+    except Fallback as reason:
+        if is_packed(given):
+            raise UnsupportedError(
+                f"position_ids mark packed documents, which the original code might let attend to each other, and "
+                f"this call cannot be fused: {reason}. Change that, or pad the documents instead."
+            ) from None
+        training.count(str(reason))
+    else:
+        return _run(training, stack, call)
+    return original(backbone, *args, **kwargs)
+
+
+def run_block(stack: TrainingStack, index: int, context: Pass, x: Tensor) -> Tensor:
+    container: Any = stack.container(index, x.device)
+    return container.forward(Stream(context, x), context).read()
+
+
+def _run(training: Training, stack: TrainingStack, call: Call) -> Any:
+    training.announce("fused blocks")
+    x, states = call.ends.enter(call.embeds, call.positions, call.context), []
+    for index, block in enumerate(stack.blocks):
+        if call.hidden_states:
+            states.append(x.to(call.embeds.dtype))
+        run: Callable[[Tensor], Tensor] = functools.partial(run_block, stack, index, call.context)
+        asked = training.checkpointing == "full" or (block.training and getattr(block, "gradient_checkpointing", False))
+        if asked and torch.is_grad_enabled():
+            run = functools.partial(checkpoint, run, use_reentrant=False)
+        x = fsdp.call_within(block, run, x)
+    states = [state.view(*call.shape, -1) for state in (*states, call.ends.leave(x, call.context))]
+    hidden_states = tuple(states) if call.hidden_states else None
+    output = stack.policy.output_class(last_hidden_state=states[-1], hidden_states=hidden_states)
+    return output if call.return_dict else output.to_tuple()
+
+
+def linear_forward(original: Callable[..., Tensor], layer: Any, /, x: Tensor) -> Tensor:
+    """For a head, and for the layers inside an adapter."""
+    training = training_of(layer)
+    is_plain = type(x) is Tensor and x.numel() and x.device == layer.weight.device and not compat.hook_or_transform()
+    if training is None or not is_plain or (dtype := compute_dtype(layer.weight)) not in ops.DTYPES:
+        return original(layer, x)
+    linear = ops.Linear(layer.weight.t() if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+    head, deferred = deferring.get((None, []))
+    if layer is head:
+        deferred.append(lazy_logits(training.kernels, x.to(dtype), linear))
+        return deferred[-1]
+    return project(training.kernels, x.to(dtype), [linear])[0]
+
+
+def causal_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With labels, the head puts its logits off, and the loss is made from what they would be made of."""
+    if (training := training_of(model)) is None:
+        return original(model, *args, **kwargs)
+    if (dict(zip(parameter_names(original), args, strict=False)) | kwargs).get("labels") is None:
+        return original(model, *args, **kwargs)
+    if not compat.has_causal_loss(model):
+        training.count("the model has a loss function of its own")
+        return original(model, *args, **kwargs)
+    deferred = list[LazyLogits]()
+    token = deferring.set((model.get_output_embeddings(), deferred))
+    try:
+        with compat.loss_replaced(model, functools.partial(_causal_loss, training)):
+            return original(model, *args, **kwargs)
+    finally:
+        deferring.reset(token)
+        for logits in deferred:
+            logits.keep_weights()
+
+
+def _causal_loss(training: Training, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
+    source = logits.source if isinstance(logits, LazyLogits) else None
+    if source is None or source.head.features != vocab_size:
+        training.count("the loss needs the full logits")
+        return ForCausalLMLoss(logits, labels, vocab_size, **options)
+    ignored, shifted = options.get("ignore_index", -100), options.get("shift_labels")
+    if shifted is None and getattr(labels, "shape", None) != logits.shape[:-1]:
+        found = tuple(labels.shape) if isinstance(labels, Tensor) else f"a {type(labels).__name__}"
+        raise InputError(f"labels must be a tensor shaped like input_ids, {tuple(logits.shape[:-1])}, not {found}.")
+    shifted = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored) if shifted is None else shifted
+    shifted, divisor = shifted.flatten().to(logits.device), options.get("num_items_in_batch")
+    divisor = divisor.to(logits.device) if isinstance(divisor, Tensor) else divisor
+    return linear_cross_entropy(source.kernels, source.x, source.head, shifted, ignored, divisor)

@@ -1,0 +1,96 @@
+"""Decides what is fused, changing nothing, and then installs that."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from transformers import GenerationMixin
+from transformers.pytorch_utils import Conv1D
+
+from zoo.errors import UnsupportedError
+from zoo.inference.forward import checked_forward
+from zoo.inject.install import TRAINING
+from zoo.inject.match import Match, find_matches, join
+from zoo.inject.origin import has_method_from, require_own_code
+from zoo.inject.swap import Override, swap
+from zoo.inject.watch import is_patched
+from zoo.ops.training import Kernels
+from zoo.parallel import World
+from zoo.policies.training import TrainingStack
+from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward
+from zoo.training.fusion.probe import Read, probe
+from zoo.training.fusion.recompute import recomputed_forward
+from zoo.training.fusion.state import Proven, Training
+
+
+@dataclass
+class Plan:
+    called: dict[Match, list[nn.Module]] = field(default_factory=dict)  # for each fused model
+    skipped: dict[str, str] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)  # those of them that have a policy, so that a user expects fusion
+
+    def blocks(self) -> dict[str, tuple[nn.Module, str]]:
+        """Each fused block and its container's name, by path."""
+        return {
+            join(match.root_path, match.backbone_path, match.policy.blocks, str(index)): (
+                block,
+                match.policy.container.__name__,
+            )
+            for match in self.called
+            for index, block in enumerate(match.backbone.get_submodule(match.policy.blocks).children())
+        }
+
+
+def plan_fusion(model: nn.Module, kernels: Kernels, world: World, read: Read | None) -> Plan:
+    """Collective: a model is fused on all ranks or on none. Without `read` there is no probe."""
+    plan = Plan()
+    for match in find_matches(model, plan.skipped):
+        failure, called = None, []
+        with world.together():
+            try:
+                called = _prove(match, kernels, world.device, read)
+            except UnsupportedError as error:
+                failure = str(error)
+        if failure := next(filter(None, world.gather(failure)), None):
+            plan.refused.add(path := join(match.root_path, match.backbone_path))
+            plan.skipped[path] = failure
+        else:
+            plan.called[match] = called
+    if not plan.called and not plan.skipped:
+        plan.skipped[""] = f"{type(model).__name__} holds no transformers model"
+    return plan
+
+
+def _prove(match: Match, kernels: Kernels, device: torch.device, read: Read | None) -> list[nn.Module]:
+    if is_patched(match.backbone, "forward"):
+        raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
+    stack = TrainingStack(match.policy(match.backbone.config), match.backbone)
+    called = stack.called_modules(device)
+    require_own_code(stack.policy, match.backbone, called)
+    if read is not None:
+        probe(stack, kernels, device, read)
+    return called
+
+
+def install(model: nn.Module, plan: Plan, units: list[nn.Module], training: Training) -> None:
+    overrides: dict[nn.Module, list[Override]] = defaultdict(list)
+    for match, called in plan.called.items():
+        root, head = match.root, match.root.get_output_embeddings()
+        overrides[match.backbone].append(("forward", backbone_forward))
+        if has_method_from(root, "forward") and not match.nested:
+            overrides[root].append(("forward", checked_forward))
+            if isinstance(root, GenerationMixin):
+                overrides[root].append(("forward", causal_forward))
+        for layer in {layer for part in filter(None, (*called, head)) for layer in part.modules()}:
+            if type(layer) in (nn.Linear, Conv1D) and layer not in called:
+                overrides[layer].append(("forward", linear_forward))
+        training.backbones[id(match.backbone)] = Proven(match.policy, match.backbone, called)
+    for unit in units if training.checkpointing != "none" else ():
+        overrides[unit].append(("forward", recomputed_forward))
+    for module, methods in overrides.items():
+        swap(module, tuple(methods))
+    for module in (model, *overrides):
+        vars(module)[TRAINING] = training
+    training.report.fused = {path: name for path, (_, name) in plan.blocks().items()}
+    training.report.skipped = plan.skipped

@@ -1,0 +1,65 @@
+"""What a model carries while an engine trains it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo import compat
+from zoo.errors import UnsupportedError
+from zoo.inject.injection import Fallback
+from zoo.inject.install import TRAINING
+from zoo.inject.report import Report
+from zoo.inject.swap import original_class
+from zoo.inject.watch import find_patch
+from zoo.ops.training import Kernels
+from zoo.policies import DecoderPolicy
+from zoo.policies.training import TrainingStack
+
+
+class Proven:
+    """A backbone whose fused form passed the probe, and the modules that this form stands in for."""
+
+    def __init__(self, policy: type[DecoderPolicy], backbone: nn.Module, called: list[nn.Module]) -> None:
+        self.policy = policy
+        inner = list(backbone.named_modules(memo=set(called)))[1:]
+        self._children = dict(backbone._modules)
+        self._bypassed = [(path, m, dict(m._modules), original_class(m).forward) for path, m in inner]
+
+    def stack(self, backbone: nn.Module) -> TrainingStack:
+        """Raises Fallback if the user has changed something that the fused form would pass over."""
+        if reason := compat.hook_or_transform() or (backbone._modules != self._children and "a module was replaced"):
+            raise Fallback(reason)
+        for path, module, children, forward in self._bypassed:
+            if module._modules != children or original_class(module).forward is not forward:
+                raise Fallback(f"{path} was changed after init_training")
+            if type(module) is nn.Linear:
+                continue  # it is called as a module if need be
+            if patch := (compat.is_observed(module) and f"a hook is set on {path}") or find_patch(module, path):
+                raise Fallback(patch)
+        try:
+            return TrainingStack(self.policy(backbone.config), backbone)
+        except UnsupportedError as error:
+            raise Fallback(str(error)) from None
+
+
+@dataclass(eq=False)
+class Training:
+    kernels: Kernels
+    report: Report
+    checkpointing: str  # of activations
+    dtypes: dict[str, torch.dtype]  # of the state dict, as the user gave it
+    backbones: dict[int, Proven] = field(default_factory=dict)  # by id
+    announce: Callable[[str], None] = lambda step: None  # tells ZeRO what runs next
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the model belongs to no engine, and runs its original code
+
+    def count(self, reason: str) -> None:
+        self.report.fallbacks[reason] = self.report.fallbacks.get(reason, 0) + 1
+
+
+def training_of(module: nn.Module) -> Training | None:
+    return None if torch.compiler.is_compiling() else vars(module).get(TRAINING)

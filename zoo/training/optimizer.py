@@ -1,0 +1,100 @@
+"""Builds the optimizer and the scheduler, or binds the user's own to the sharded parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from zoo.checkpoint.rows import own_rows
+from zoo.errors import ArgumentError, InputError
+from zoo.ops.training import Kernels
+from zoo.training.adamw import FusedAdamW
+from zoo.training.config import Settings
+from zoo.training.schedules import build_scheduler
+
+
+def check_choices(model: nn.Module, settings: Settings, optimizer: Any, scheduler: Any) -> None:
+    if optimizer is not None:
+        if not (isinstance(optimizer, Optimizer) or callable(optimizer)):
+            raise ArgumentError(
+                f"optimizer must be a torch optimizer, or a callable that takes the parameters, not {optimizer!r}."
+            )
+        if settings.optimizer.configured:
+            raise InputError("optimizer= would overrule the config's optimizer, lr or weight_decay. Give only one.")
+    if isinstance(optimizer, Optimizer):
+        _require_own_parameters(optimizer, model, "Build it from this model's, or pass a callable that takes them.")
+        if not settings.decay_norms_and_biases:
+            raise InputError("decay_norms_and_biases cannot regroup an optimizer. Pass a callable that builds it.")
+    if scheduler is None:
+        return
+    if settings.scheduler is not None:
+        raise InputError("lr_scheduler= would overrule the config's scheduler. Give only one.")
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise InputError("ReduceLROnPlateau needs a metric. Build it on engine.optimizer, and step it yourself.")
+    if not callable(scheduler) and (optimizer is None or getattr(scheduler, "optimizer", None) is not optimizer):
+        raise InputError(
+            "lr_scheduler drives another optimizer. Pass that too, or a callable that takes the optimizer."
+        )
+
+
+def build_optimizer(
+    model: nn.Module, settings: Settings, given: Any, kernels: Callable[[torch.device], Kernels]
+) -> Optimizer:
+    if isinstance(given, Optimizer):
+        return given
+    groups, spec = _groups(model, settings.decay_norms_and_biases), settings.optimizer
+    if given is None:
+        if spec.kind in ("adam", "adamw"):
+            return FusedAdamW(groups, kernels, spec.kind == "adamw", **spec.params)
+        given = lambda groups: spec.torch_class(groups, **spec.params)  # noqa: E731
+    if not isinstance(built := given(groups), Optimizer):
+        raise ArgumentError(f"The optimizer callable returned a {type(built).__name__}, not a torch optimizer.")
+    _require_own_parameters(built, model, "Build it from the parameters that the callable is given.")
+    return built
+
+
+def choose_scheduler(settings: Settings, given: Any, optimizer: Optimizer) -> Any:
+    if given is None:
+        return None if settings.scheduler is None else build_scheduler(settings.scheduler, optimizer)
+    scheduler = given(optimizer) if callable(given) else given
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise ArgumentError(f"lr_scheduler gave a {type(scheduler).__name__}, which is no torch scheduler.")
+    return scheduler
+
+
+def rebind(optimizer: Optimizer, successors: dict[Tensor, Tensor]) -> None:
+    """Sharding replaces each parameter, and an optimizer built before would go on updating the old ones."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = successors[old]
+            if state := optimizer.state.pop(old, None):
+                optimizer.state[new] = {
+                    key: _like(new, value) if key != "step" else value for key, value in state.items()
+                }
+
+
+def _like(parameter: Tensor, value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.shape != parameter.shape or not value.is_floating_point():
+        return value
+    rows, first = own_rows(converted := torch.zeros_like(parameter))
+    rows.copy_(value[first : first + len(rows)] if isinstance(parameter, DTensor) else value)
+    return converted
+
+
+def _groups(model: nn.Module, decays_all: bool) -> list[Any]:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if decays_all:
+        return trainable
+    norms = {id(p) for m in model.modules() if "norm" in type(m).__name__.lower() for p in m.parameters(recurse=False)}
+    decayed = [p for p in trainable if p.ndim > 1 and id(p) not in norms]
+    spared = [p for p in trainable if p.ndim <= 1 or id(p) in norms]
+    return [group for group in ({"params": decayed}, {"params": spared, "weight_decay": 0.0}) if group["params"]]
+
+
+def _require_own_parameters(optimizer: Optimizer, model: nn.Module, advice: str) -> None:
+    own = set(map(id, model.parameters()))
+    if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise InputError(f"The optimizer holds a parameter that is not the model's. {advice}")

@@ -1,0 +1,67 @@
+"""One optimizer step: the global norm, skipping, unscaling, clipping and the schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from zoo.checkpoint.rows import local
+from zoo.ops.training import Kernels
+from zoo.parallel import World
+from zoo.training.adamw import FusedAdamW
+from zoo.training.config import Settings
+from zoo.training.scaler import LossScaler
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float  # of the whole batch, over all ranks
+    grad_norm: float  # before clipping
+    lr: float  # that this step used, in the first group
+    skipped: bool  # a gradient was not finite, so no weight changed
+    tokens: int = 0  # labelled tokens, or whatever else the loss is a mean of; 0 from `step`
+
+
+@dataclass
+class Updater:
+    optimizer: torch.optim.Optimizer
+    scheduler: Any
+    scaler: LossScaler
+    settings: Settings
+    world: World
+    kernels: Callable[[torch.device], Kernels]
+
+    @torch.no_grad()
+    def update(self, scale: float, loss: float, tokens: int) -> StepResult:
+        """Collective. The gradients are to be multiplied by `scale`, and divided by the loss scale."""
+        groups, clipping = self.optimizer.param_groups, self.settings.clipping
+        grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+        scale /= self.scaler.scale
+        norm, lr = math.sqrt(self.world.sum([self._squares(grads)])[0]) * scale, float(groups[0]["lr"])
+        skipped = not math.isfinite(norm)
+        if not skipped:
+            scale *= min(1.0, clipping / (norm + 1e-6)) if clipping else 1.0
+            if isinstance(self.optimizer, FusedAdamW):
+                self.optimizer.step(grad_scale=scale)
+            else:
+                if grads and scale != 1:
+                    torch._foreach_mul_(list(map(local, grads)), scale)
+                self.optimizer.step()
+            if self.scheduler is not None:
+                self.scheduler.step()
+        return StepResult(loss, norm, lr, skipped, tokens)
+
+    def _squares(self, grads: Iterable[Tensor]) -> float:
+        """This rank's part of the sum of squares, in which a number that several ranks hold counts once."""
+        kinds = defaultdict(list)
+        for grad in grads:
+            copies = self.world.size // (self.settings.shard_size if isinstance(grad, DTensor) else 1)
+            rows = local(grad)
+            kinds[rows.device, copies].append(rows)
+        sums = ((self.kernels(device).squares(rows), copies) for (device, copies), rows in kinds.items())
+        return sum(float(parts.cpu().double().sum()) / copies for parts, copies in sums)

@@ -1,0 +1,65 @@
+"""Stage 0: each rank holds everything."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from zoo.parallel import World
+
+
+class _Holder(nn.Module):
+    """DDP is shown the loss alone, just before the backward pass. Forward passes then need no other rank."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameter for parameter in model.parameters() if parameter.requires_grad)
+        # Never used. Without one such, DDP advises the user to change an option that is not theirs.
+        self.spare = nn.Parameter(self.weights[0].new_zeros(1))
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+class Replicas:
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model, self.world, self._ddp = model, world, None
+        self.parameters = list(model.parameters())  # the masters, whatever the model shows
+        if world.size > 1:
+            options = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "init_sync": False}
+            group = world.mesh(world.size).get_group()
+            self._ddp = DistributedDataParallel(_Holder(model), process_group=group, **options)  # type: ignore[arg-type]
+
+    def announce(self, step: str) -> None:
+        """Call before code that gathers weights."""
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Gradients add up over the micro-batches of a step, and are averaged over the ranks."""
+        if self._ddp is None:
+            return loss.backward()
+        with nullcontext() if is_last else self._ddp.no_sync():
+            return self._ddp(loss).backward()
+
+    def meet(self) -> None:
+        """Call before any other exchange among the ranks, as one of them may still be running the model."""
+
+    def regroup(self) -> None:
+        """Collective. Reduces what gradients are held back, and lets go of what was gathered out of turn."""
+
+    @contextmanager
+    def masters(self) -> Iterator[None]:
+        """Collective. Inside, the model's parameters are the masters, with the gradients so far."""
+        yield
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Inside, each rank may run the model as often as it likes."""
+        yield
+
+    def recover(self) -> None:
+        """Call after a forward or backward pass has raised."""
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None

@@ -1,0 +1,193 @@
+"""Stages 1 to 3, as settings of FSDP2.
+
+    stage   whole weights                  whole gradients
+    1       kept between steps             kept until the step
+    2       kept between steps             reduced unit by unit
+    3       gathered unit by unit          reduced unit by unit
+
+FSDP2 hangs, or mixes gradients up, if ranks run different units or use different weights. So ranks compare notes
+before each collective that could differ. Once they disagree they are `apart`: each gathers all weights, runs on
+alone as in stage 1, and all reduce in one fixed order when they next meet.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from zoo.compat import fsdp
+from zoo.parallel import World
+from zoo.training.config import Settings
+from zoo.training.masters import Converter, runs_in_half
+from zoo.training.zero.replicas import Replicas
+from zoo.training.zero.units import self_contained
+
+APART = "the ranks ran different code, so each gathered the whole model"
+
+
+def shard(model: nn.Module, units: list[nn.Module], settings: Settings, dtype: torch.dtype, world: World) -> None:
+    """Converts one unit at a time, so that no device holds all the masters."""
+    converter, mesh = Converter(model, dtype, world), world.mesh(settings.shard_size)
+    precision = MixedPrecisionPolicy(
+        dtype if runs_in_half(model) else None, settings.reduce_dtype, cast_forward_inputs=False
+    )
+    offload = OffloadPolicy()
+    if settings.offload_optimizer or settings.offload_params:
+        offload = CPUOffloadPolicy(pin_memory=settings.pin_memory and world.device.type == "cuda")
+    for unit in (*self_contained(model, units), model):
+        converter.convert(unit)
+        for parameter in unit.parameters():
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        scalars = {parameter for parameter in unit.parameters() if parameter.ndim == 0}  # FSDP2 takes none
+        reshards = settings.stage == 3 and unit is not model  # the rest is needed again at once
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=reshards,
+            mp_policy=precision,
+            offload_policy=offload,
+            ignored_params=scalars,
+        )
+
+
+class Shards(Replicas):
+    def __init__(self, model: nn.Module, world: World, settings: Settings, count: Callable[[str], None]) -> None:
+        self.model, self.world, self._count = model, world, count
+        self._stage, self._reduce_dtype = settings.stage, settings.reduce_dtype
+        self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._scalars = [p for p in model.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+        self.parameters = list(model.parameters())
+        fsdp.start(model)
+        self._weights = fsdp.trainable_weights(model)
+        self._in_backward, self._trace = False, 0
+        for index, unit in enumerate(self._units):
+            unit.register_forward_pre_hook(self._before_unit(index), prepend=True)
+        if self._stage == 3:
+            model.register_forward_hook(self._after_model)
+        else:
+            fsdp.keep_gathered_in_state_dict(model)
+        self._set_apart(self._stage == 1)
+        self._rest()
+
+    def announce(self, step: str) -> None:
+        if self._in_backward:  # recomputation, which follows the forward pass
+            return
+        if torch.is_grad_enabled():
+            self._trace = zlib.crc32(step.encode(), self._trace)
+        if self._stage == 3:
+            self._agree(f"{step} {torch.is_grad_enabled()}")
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        if not self._apart and self.world.size > 1:
+            self._agree(f"backward {self._trace} {self._used_weights(loss).hex()}")
+        self._in_backward, self._trace = True, 0
+        try:
+            loss.backward()
+        finally:
+            self._in_backward = False
+
+    def meet(self) -> None:
+        with self.world.guard():
+            self._agree("meet")
+
+    def regroup(self) -> None:
+        self.meet()
+        holders = self.world.max([weight.held is not None for weight in self._weights])
+        self._set_apart(False)
+        if any(holders):
+            for weight, is_held in zip(self._weights, holders, strict=True):
+                if is_held:
+                    weight.hold(self._reduce_dtype)
+            fsdp.reduce_held_gradients(self.model)
+        self._set_apart(self._stage == 1)
+        self._trace = 0
+        self._rest()
+
+    @contextmanager
+    def masters(self) -> Iterator[None]:
+        self.regroup()
+        self._average_scalars()
+        self._reshard()
+        try:
+            yield
+        finally:
+            self._rest()
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        if self._stage == 3:
+            self._agree("whole")
+        was_apart = self._apart
+        self._set_apart(True)
+        try:
+            yield
+        finally:
+            if not was_apart:
+                self._set_apart(False)
+                self._rest()
+
+    def recover(self) -> None:
+        fsdp.end_pass(self.model)
+
+    def drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.drop()
+        super().drop_gradients()
+
+    def _agree(self, step: str) -> None:
+        if not self._apart and self.world.size > 1:
+            code = zlib.crc32(step.encode())
+            if self.world.max([code, -code]) != [code, -code]:
+                self._count(APART)
+                self._set_apart(True)
+
+    def _set_apart(self, apart: bool) -> None:
+        self._apart, root = apart, self._units[0]
+        root.set_requires_gradient_sync(not apart)
+        root.set_reshard_after_backward(self._stage == 3 and not apart)
+        for unit in self._units[1:] if self._stage == 3 else ():
+            unit.set_reshard_after_forward(not apart, recurse=False)
+        if apart:
+            self._gather()
+
+    def _rest(self) -> None:
+        """Leaves the weights as the stage keeps them between passes."""
+        self._reshard() if self._stage == 3 else self._gather()
+
+    def _gather(self) -> None:
+        for unit in self._units:
+            unit.unshard()
+
+    def _reshard(self) -> None:
+        fsdp.end_pass(self.model)
+        for unit in self._units:
+            unit.reshard()
+
+    def _before_unit(self, index: int) -> Callable[..., None]:
+        return lambda unit, args: self.announce(f"unit {index}")
+
+    def _after_model(self, model: Any, args: Any, output: Any) -> None:
+        if not torch.is_grad_enabled() and not self._apart:
+            model.reshard()
+
+    def _used_weights(self, loss: Tensor) -> bytes:
+        leaves, seen, waiting = set(), set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                leaves.add(id(getattr(node, "variable", node)))
+                waiting += [following for following, _ in node.next_functions]
+        return bytes(id(weight.whole) in leaves for weight in self._weights)
+
+    def _average_scalars(self) -> None:
+        if self._scalars and self.world.size > 1:
+            grads = [0.0 if p.grad is None else float(p.grad) for p in self._scalars]
+            totals = self.world.sum([*grads, *(p.grad is not None for p in self._scalars)])
+            for parameter, total, users in zip(self._scalars, totals, totals[len(grads) :], strict=False):
+                parameter.grad = torch.full_like(parameter, total / self.world.size) if users else None
