@@ -7,10 +7,11 @@ import typer
 from zoo.cli.bench import bench
 from zoo.cli.doctor import doctor
 from zoo.cli.generate import generate
+from zoo.cli.train import train
 from zoo.errors import ZooError
 
-app = typer.Typer(help="Run Hugging Face models fast.", no_args_is_help=True, add_completion=False)
-for command in (generate, bench, doctor):
+app = typer.Typer(help="Run and fine-tune Hugging Face models fast.", no_args_is_help=True, add_completion=False)
+for command in (generate, train, bench, doctor):
     app.command()(command)
 
 
