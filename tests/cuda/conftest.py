@@ -1,13 +1,18 @@
 """The tests here run on the executor, or with --gpu on a real card."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import Builder
+from tests.cuda.flash_double import flash_attn_varlen_func
 from zoo.ops import backends
 from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.gpu import Gpu
+from zoo.ops.training.cuda import CudaKernels
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +34,11 @@ def cuda(on_gpu, builder, monkeypatch):
 
 
 @pytest.fixture
+def kernels(cuda):
+    return CudaKernels(cuda)
+
+
+@pytest.fixture
 def executor(on_gpu, request):
     if on_gpu:
         pytest.skip("needs the executor")
@@ -45,3 +55,16 @@ def in_every_order(cuda, on_gpu):
             check(cuda, cuda.gpu.device, *args, **kwargs)
 
     return run
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes a function importable as flash-attn's, and returns the list of its calls."""
+
+    def put(function=flash_attn_varlen_func):
+        calls = []
+        module = SimpleNamespace(flash_attn_varlen_func=lambda *a, **k: (calls.append(k), function(*a, **k))[1])
+        monkeypatch.setitem(sys.modules, "flash_attn", module)
+        return calls
+
+    return put

@@ -15,8 +15,10 @@ import torch
 
 from zoo import ops
 from zoo.errors import KernelError
+from zoo.ops import training
 from zoo.ops.cuda import CudaBackend, compiler
 from zoo.ops.cuda.plans import Card, Kernel
+from zoo.ops.training.cuda import CudaKernels
 
 CARDS = [Card(80, 108), Card(89, 128), Card(90, 132), Card(100, 148)]
 # hidden size, MLP width, heads, KV heads, vocabulary
@@ -26,13 +28,14 @@ SHAPES = {
     "llama-8b": (4096, 14336, 32, 8, 128256),
     "llama-70b": (8192, 28672, 64, 8, 128256),
 }
+TRAINING = {"residual_norm", "residual_norm_grad", "rope", "activate_rows", "cross_entropy", "squares", "adam"}
 ADVANCE = Kernel("advance", ())
 
 
 def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
-    """What a decode step launches. Nothing runs, so the weights are never given any memory."""
+    """What a decode step and a training step launch. Nothing runs, so the weights are never given any memory."""
     found = set()
-    gpu = SimpleNamespace(name="", card=card, device="cpu", launch=lambda launch, args: found.add(launch.kernel))
+    gpu = SimpleNamespace(name="", card=card, device=torch.device("cpu"), launch=lambda one, _: found.add(one.kernel))
     backend = CudaBackend(gpu)
     backend._library_products = lambda x, norm, linears: dict.fromkeys(linears, x) if len(x) > 16 else {}
 
@@ -56,7 +59,20 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
                 ops.norm(x, norm, dtype)
                 ops.sample(ops.linear(x, head, norm=norm), ops.SampleState(ids, vocab))
                 ops.advance(ids, cache)
+    train(CudaKernels(backend), dtype, 2048, 128256, "silu")
     return sorted(found, key=repr)
+
+
+def train(kernels, dtype, width, vocab, activation, weight_dtype=torch.float32):
+    x, weight = torch.empty(1, width, dtype=dtype, requires_grad=True), torch.empty(width, dtype=weight_dtype)
+    branch = training.Branch(x, weight)
+    _, normed = kernels.residual_norm(None, branch, training.NO_DROPOUT, ops.Norm("rms", 0, weight), dtype)
+    normed.sum().backward()
+    kernels.activate(branch, branch if activation == "silu" else None, activation)
+    kernels.rope(torch.empty(1, 1, 64, dtype=dtype), torch.empty(1, 64))
+    kernels.cross_entropy(torch.empty(1, vocab, dtype=dtype), torch.zeros(1, dtype=torch.int64), None)
+    kernels.squares([master := weight.float()])
+    kernels.adam([training.AdamTensor(*[master] * 4, 1)], training.AdamStep(1, (0, 0), 0, 0, True, 1))
 
 
 def disassemble(cubin, folder):
@@ -65,7 +81,8 @@ def disassemble(cubin, folder):
     return subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
 
 
-def check_compiled(kernels, arch, folder):
+def check_compiled(kernels, arch, folder, wide_training=False):
+    """Disassembling is slow, so the training kernels' accesses are looked at only if asked."""
     with ThreadPoolExecutor(2) as pool:
         compiled = list(pool.map(lambda kernel: compiler.compile_kernel(kernel, arch, "--ptxas-options=-v"), kernels))
     for kernel, (cubin, log) in zip(kernels, compiled, strict=True):
@@ -79,6 +96,13 @@ def check_compiled(kernels, arch, folder):
             assert len(streamed) >= 2 * int(unrolled) and all(".128" in load for load in streamed), (kernel, streamed)
             assert ("HMMA.16816" in code) == (kernel.name == "mma"), kernel
             assert not re.search(r"\b(LDL|STL)\b", code), kernel
+        elif kernel.name in TRAINING:
+            assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, (kernel, log)
+            if wide_training and "ZOO_N=1" not in kernel.macros:
+                code = disassemble(cubin, folder)
+                wide = set(re.findall(r"\b(LD|ST)G?\.E\.128", code))
+                assert wide == ({"LD"} if kernel.name == "squares" else {"LD", "ST"}), kernel
+                assert not re.search(r"\b(ATOM|RED)[GS]?\b", code), kernel
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
@@ -91,6 +115,15 @@ def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_other_dtypes_compile(dtype, tmp_path):
     check_compiled(kernels_of(CARDS[2], dtype, ["llama-8b"], (1, 16)), 90, tmp_path)
+
+
+@pytest.mark.parametrize("card", [CARDS[2], *(pytest.param(c, marks=pytest.mark.slow) for c in (CARDS[0], CARDS[3]))])
+def test_training_at_other_widths(card, tmp_path):
+    found = set()
+    gpu = SimpleNamespace(name="", card=card, device=torch.device("cpu"), launch=lambda one, _: found.add(one.kernel))
+    for width, activation in ((768, "gelu_tanh"), (16384, "gelu"), (16383, "silu")):
+        train(CudaKernels(CudaBackend(gpu)), torch.bfloat16, width, 101, activation, torch.bfloat16)
+    check_compiled(sorted(found, key=repr), card.arch, tmp_path, wide_training=True)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from zoo.ops.cuda import compiler
 from zoo.ops.cuda.gpu import Gpu
 
 SCRIPT = """
-import sys
+import sys, threading
 from dataclasses import replace
 from types import SimpleNamespace as Fake
 import torch
@@ -30,10 +30,13 @@ from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.cuda.plans import Kernel, Launch
 
 torch.cuda.get_device_properties = lambda device: Fake(name="Fake", major=9, minor=0, multi_processor_count=132)
-torch.cuda.current_stream = lambda device: Fake(cuda_stream=stream)
+torch.cuda.current_stream = lambda device: Fake(cuda_stream=int(threading.current_thread().name))
 gpu, launch = Gpu(torch.device("cuda", 1)), Launch(Kernel("advance", ()), (2, 3, 4), 64, 128)
-for stream in (0, 2**40):
-    gpu.launch(launch, abi.AdvanceArgs(abi.OP_ADVANCE, 1000, 7, 2000))
+args, threading.current_thread().name = abi.AdvanceArgs(abi.OP_ADVANCE, 1000, 7, 2000), "0"
+gpu.launch(launch, args)
+# As in a backward pass: a thread with a stream of its own, and no context.
+thread = threading.Thread(target=gpu.launch, args=(launch, args), name=str(2**40))
+thread.start(), thread.join()
 try:
     gpu.launch(replace(launch, grid=(0, 1, 1)), abi.AdvanceArgs())
 except KernelError as error:

@@ -12,10 +12,12 @@ import torch
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import ROOT, SOURCES, Builder
 from tests.ops import kernel_cases as cases
+from tests.ops import training_cases
 from zoo.errors import KernelError
 from zoo.ops.abi import abi
 from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.plans import Card, plan
+from zoo.ops.training.cuda import CudaKernels
 
 F32, BF16 = torch.float32, torch.bfloat16
 CHECKS = {
@@ -23,6 +25,9 @@ CHECKS = {
     "mma": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 9, 552, None, True, 150, "none", False, True, True),
     "attention": lambda cuda: cases.check_attention(cuda, "cpu", F32, 1, 1, 70, 1, 2, 64, False, False, 0, False),
     "sample": lambda cuda: cases.check_sample(cuda, "cpu", 3000, 3.0, False, cases.ops.SampleSettings(False), batch=4),
+    "residual_norm": lambda cuda: training_cases.check_residual_norm(
+        CudaKernels(cuda), "cpu", F32, True, 2, 776, "both", True, 0.3, "layer", True
+    ),
 }
 
 
@@ -46,8 +51,10 @@ BARRIERS = [
     ("mma.cu", 0, "mma"),
     ("mma.cu", 1, "mma"),
     ("attention.cu", 0, "attention"),
-    ("sample.cu", 0, "sample"),
-    ("sample.cu", 1, "sample"),
+    ("block.cuh", 0, "sample"),
+    ("block.cuh", 1, "sample"),
+    ("block.cuh", 0, "residual_norm"),
+    ("block.cuh", 1, "residual_norm"),
 ]
 
 
@@ -57,7 +64,8 @@ def test_the_checks_pass_on_the_shipped_source(builder, name):
 
 
 def test_every_barrier_is_listed():
-    assert sum(path.read_text().count("__syncthreads();") for path in SOURCES.iterdir()) == len(BARRIERS)
+    listed = {(file, occurrence) for file, occurrence, _ in BARRIERS}
+    assert sum(path.read_text().count("__syncthreads();") for path in SOURCES.iterdir()) == len(listed)
 
 
 @pytest.mark.parametrize(("file", "occurrence", "name"), BARRIERS)

@@ -1,75 +1,18 @@
-"""The flash-attn adapter, against a double that has flash-attn 2.8's signature, checks and meaning."""
+"""Prompts on flash-attn, against its double."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.cuda.flash_double import flash_attn_varlen_func
 from tests.models import assert_fused, fuse, left_padded, tiny
 from tests.ops import kernel_cases as cases
 from zoo import ops
 from zoo.errors import ZooWarning
 from zoo.ops.cuda.prefill import PromptAttention
-
-
-def flash_attn_varlen_func(
-    q,
-    k,
-    v,
-    cu_seqlens_q,
-    cu_seqlens_k,
-    max_seqlen_q,
-    max_seqlen_k,
-    dropout_p=0.0,
-    softmax_scale=None,
-    causal=False,
-    window_size=(-1, -1),
-    softcap=0.0,
-    alibi_slopes=None,
-    deterministic=False,
-    return_attn_probs=False,
-    block_table=None,
-):
-    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
-    assert q.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0 and q.shape[2] == k.shape[2] <= 256
-    for starts, total, longest in ((cu_seqlens_q, len(q), max_seqlen_q), (cu_seqlens_k, len(k), max_seqlen_k)):
-        assert starts.dtype == torch.int32 and starts.is_contiguous() and isinstance(longest, int)
-        assert (starts[0], starts[-1]) == (0, total) and starts.diff().max() <= longest
-    assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, q.shape[1:2])
-    assert (dropout_p, softcap, return_attn_probs, block_table) == (0, 0, False, None)
-
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    pieces = (
-        x.float().split(starts.diff().tolist())
-        for x, starts in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
-    )
-    outputs = []
-    for queries, keys, values in zip(*pieces, strict=True):
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * (softmax_scale or q.shape[2] ** -0.5)
-        slots = torch.arange(len(keys), device=q.device)
-        distance = slots[len(keys) - len(queries) :, None] - slots  # the last query is level with the last key
-        if alibi_slopes is not None:
-            scores -= alibi_slopes[:, None, None] * distance.abs()
-        left, right = window_size[0], 0 if causal else window_size[1]
-        hidden = ((distance > left) & (left >= 0)) | ((-distance > right) & (right >= 0))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(outputs).to(q.dtype)
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Makes a function importable as flash-attn's, and returns the list of its calls."""
-
-    def put(function=flash_attn_varlen_func):
-        calls = []
-        module = SimpleNamespace(flash_attn_varlen_func=lambda *a, **k: (calls.append(k), function(*a, **k))[1])
-        monkeypatch.setitem(sys.modules, "flash_attn", module)
-        return calls
-
-    return put
 
 
 def attend(

@@ -1,6 +1,6 @@
 // Loads, stores and reductions that all kernels share.
 //
-// Each .cu file is one kernel, specialized by macros that zoo/ops/cuda/plans.py sets. N is the number of
+// Each .cu file is one kernel, specialized by macros that its plan in zoo/ops/cuda sets. N is the number of
 // elements that a thread moves at once: a multiple of 16 bytes, or 1 where sizes or addresses forbid that.
 // Offsets into tensors are 64-bit. No block depends on another block of the same launch.
 #pragma once
@@ -53,6 +53,11 @@ struct Pack {
   // Zeros, and no memory is touched, unless `wanted`.
   static ZOO_DEVICE Pack stream(const T* from, bool wanted) { return wanted ? load<true>(from) : Pack{}; }
 
+  // Zeros if `data` is null. Nothing waits for the load until the pack is used.
+  static ZOO_DEVICE Pack optional(const void* data, i64 offset) {
+    return data ? load((const T*)data + offset) : Pack{};
+  }
+
   static ZOO_DEVICE Pack round(const float (&x)[N]) {
     Pack pack{};
     ZOO_UNROLL
@@ -74,6 +79,11 @@ struct Pack {
   }
 
   ZOO_DEVICE float operator[](int i) const { return from_bits(T{}, words[i / PER_WORD] >> (i % PER_WORD * 16)); }
+
+  ZOO_DEVICE void add_to(float (&x)[N]) const {
+    ZOO_UNROLL
+    for (int i = 0; i < N; i++) x[i] += (*this)[i];
+  }
 };
 
 template <class T, int N>
@@ -90,9 +100,7 @@ ZOO_DEVICE void store(T* to, const float (&x)[N]) {
 
 template <class T, int N>
 ZOO_DEVICE void add(const void* data, i64 offset, float (&x)[N]) {
-  const auto pack = Pack<T, N>::load((const T*)data + offset);
-  ZOO_UNROLL
-  for (int i = 0; i < N; i++) x[i] += pack[i];
+  Pack<T, N>::load((const T*)data + offset).add_to(x);
 }
 
 template <class T, int N>

@@ -4,6 +4,7 @@
 // or else a feature of the first half and its like in the second.
 #pragma once
 
+#include "activations.cuh"
 #include "cache.cuh"
 
 struct Feature {
@@ -30,20 +31,6 @@ template <class T, int N>
 ZOO_DEVICE void add_biases(const Pair& pair, float (&first)[N], float (&second)[N]) {
   add_optional<T>(pair.first.projection->bias, pair.first.index, first);
   add_optional<T>(pair.second.projection->bias, pair.second.index, second);
-}
-
-ZOO_DEVICE float times_sigmoid(float x, float of) { return x / (1 + expf(-of)); }
-
-ZOO_DEVICE float activate(int activation, float x) {
-  switch (activation) {
-    case ACT_RELU: return x < 0 ? 0 : x;
-    case ACT_RELU2: return x < 0 ? 0 : x * x;
-    case ACT_SILU: return times_sigmoid(x, x);
-    case ACT_GELU: return 0.5f * x * (1 + erff(x * 0.70710678f));
-    case ACT_GELU_TANH: return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x));
-    case ACT_QUICK_GELU: return times_sigmoid(x, 1.702f * x);
-    default: return x;
-  }
 }
 
 // Bias, (gated) activation and residual.

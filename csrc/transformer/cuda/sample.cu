@@ -2,25 +2,10 @@
 //
 // Nothing is sorted, and there are no atomics, so a seed gives the same tokens every time. Each filter is a
 // threshold, found by bisection over scores that stay in L2. Grid: x over rows.
-#include "common.cuh"
+#include "block.cuh"
 
-constexpr int THREADS = 1024, WARPS = THREADS / WARP;
 constexpr int NO_TOKEN = -1;
-static_assert(WARPS == WARP, "one warp's worth of results is reduced by every warp");
-
-// Leaves one value a warp in shared memory.
-ZOO_DEVICE const float* gather(float x) {
-  __syncthreads();  // the last values have been read
-  if (lane_index() == 0) shared_memory()[warp_index()] = x;
-  __syncthreads();
-  return shared_memory();
-}
-
-// Every thread gets the same result, so the block branches as one on it.
-template <class Combine>
-ZOO_DEVICE float block_reduce(float x, Combine combine) {
-  return warp_reduce(gather(warp_reduce(x, combine))[lane_index()], combine);
-}
+static_assert(WARPS == WARP, "each lane reads one warp's result");
 
 struct Scores {
   const float* data;

@@ -11,6 +11,7 @@ from zoo.ops.abi import abi
 from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.cuda.plans import MAX_OWN_ROWS, plan
 from zoo.ops.cuda.prefill import PromptAttention
+from zoo.ops.cuda.training_plans import TRAINING_PLANS
 from zoo.ops.native import NativeBackend
 from zoo.ops.state import CacheView
 from zoo.ops.weights import Norm, Scoring
@@ -39,7 +40,8 @@ class CudaBackend(NativeBackend):
             workspaces.append(torch.empty(floats, dtype=torch.float32, device=self.gpu.device))
             return workspaces[-1].data_ptr()
 
-        for launch in plan(args, self.gpu.card, allocate):
+        training_plan = TRAINING_PLANS.get(args.op)
+        for launch in [training_plan(args)] if training_plan else plan(args, self.gpu.card, allocate):
             self.gpu.launch(launch, args)
 
     @contextmanager

@@ -45,20 +45,20 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
         case abi.OP_ATTENTION:
             return _attention(args, card, allocate)
         case abi.OP_EMBED:
-            n = _vector(8, [args.width], [args.table, args.residual, args.out])
-            return [_launch("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
+            n = vector_size(8, [args.width], [args.table, args.residual, args.out])
+            return [launch_of("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
         case abi.OP_NORM:
             x = args.input
             types = _input_macros(x) | {"T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
-            n = _vector(8, [x.width], [*_addresses(x), args.out])
-            return [_launch("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
+            n = vector_size(8, [x.width], [*_addresses(x), args.out])
+            return [launch_of("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
         case abi.OP_ROPE_TABLE:
-            return [_launch("rope_table", (args.rows,), 64)]
+            return [launch_of("rope_table", (args.rows,), 64)]
         case abi.OP_SAMPLE if args.vocab < 2**24:
             args.scores = allocate(args.batch * args.vocab)
-            return [_launch("sample", (args.batch,), 1024, WARP)]
+            return [launch_of("sample", (args.batch,), 1024, WARP, THREADS=1024)]
         case abi.OP_ADVANCE:
-            return [_launch("advance", (1,), 64)]
+            return [launch_of("advance", (1,), 64)]
     raise KernelError(f"no CUDA kernel takes these {type(args).__name__}")
 
 
@@ -66,33 +66,33 @@ def _projection(args: Any, card: Card) -> Launch:
     x, dtype = args.input, args.dtype
     if args.op == abi.OP_LINEAR:
         gated, features = bool(args.gate.weight), args.up.features
-        projections, pairs = [args.up, args.gate], features if gated else _ceil_div(features, 2)
+        projections, pairs = [args.up, args.gate], features if gated else ceil_div(features, 2)
         macros: dict[str, Any] = {"OUTPUTS": "LinearOutputs", "T": TYPES[dtype], "OUT": TYPES[args.out_dtype]}
         runs, touched = [features, pairs], [args.out, args.residual]
     else:
-        parts, half = [args.query, args.key, args.value], _ceil_div(args.cache.head_dim, 2)
+        parts, half = [args.query, args.key, args.value], ceil_div(args.cache.head_dim, 2)
         projections, pairs = [part.projection for part in parts], half * sum(part.count for part in parts)
         macros = {"OUTPUTS": "QkvOutputs", "T": TYPES[dtype], "OUT": TYPES[dtype]}
         runs = [args.cache.head_dim, half, *(n for p in parts for n in (p.first, p.stride, p.projection.features))]
         touched = [args.out, args.rope]
 
     if projections[0].product:
-        n = _vector(8, runs, [*touched, *(address for p in projections for address in (p.product, p.bias))])
-        return _launch("epilogue", (x.rows, _ceil_div(pairs, n * EPILOGUE_THREADS)), EPILOGUE_THREADS, N=n, **macros)
+        n = vector_size(8, runs, [*touched, *(address for p in projections for address in (p.product, p.bias))])
+        return launch_of("epilogue", (x.rows, ceil_div(pairs, n * EPILOGUE_THREADS)), EPILOGUE_THREADS, N=n, **macros)
     if x.norm_weight and x.norm_dtype != dtype:
         raise KernelError("a projection and its norm differ in dtype")
 
     macros |= _input_macros(x) | {"WRITES_NORMED": int(bool(x.normed))}
     wide = 4 if dtype == x.dtype == abi.FLOAT32 else 8
-    n = _vector(wide, [x.width], [*_addresses(x), *(projection.weight for projection in projections)])
+    n = vector_size(wide, [x.width], [*_addresses(x), *(projection.weight for projection in projections)])
     if 1 < x.rows <= MAX_OWN_ROWS and dtype != abi.FLOAT32 and n > 1 and card.arch >= 80:
         # Twice the weights a tile halves the traffic in activations, if there are tiles enough.
-        pair_tiles, row_tiles = 2 if pairs >= 32 * card.multiprocessors else 1, _ceil_div(x.rows, 8)
-        blocks = min(_ceil_div(pairs, 8 * pair_tiles), 4 * card.multiprocessors)
+        pair_tiles, row_tiles = 2 if pairs >= 32 * card.multiprocessors else 1, ceil_div(x.rows, 8)
+        blocks = min(ceil_div(pairs, 8 * pair_tiles), 4 * card.multiprocessors)
         shared = STATISTICS_FLOATS + PROJECTION_THREADS * pair_tiles * row_tiles * 4
         tiles = {"PAIR_TILES": pair_tiles, "ROW_TILES": row_tiles}
         as_stored = int(x.dtype == dtype and x.norm == abi.NORM_NONE)
-        return _launch("mma", (blocks,), PROJECTION_THREADS, shared, AS_STORED=as_stored, **tiles, **macros)
+        return launch_of("mma", (blocks,), PROJECTION_THREADS, shared, AS_STORED=as_stored, **tiles, **macros)
 
     return _gemv(x, pairs, n, card, macros)
 
@@ -103,39 +103,41 @@ def _gemv(x: Any, pairs: int, n: int, card: Card, macros: dict[str, Any]) -> Lau
     while split < PROJECTION_WARPS and pairs * split < wanted_warps and split * WARP * n < x.width:
         split *= 2
     rows, step = 1 if x.rows == 1 else 4, split * WARP * n
-    unrolled = min(4, _ceil_div(x.width, step))
+    unrolled = min(4, ceil_div(x.width, step))
     loop = {"SPLIT": split, "UNROLLED": unrolled, "WHOLE_STEPS": int(x.width % (unrolled * step) == 0)}
     scales_last = x.norm == abi.NORM_RMS and not x.norm_bias and not x.normed
-    grid = _ceil_div(pairs * split, PROJECTION_WARPS), _ceil_div(x.rows, rows)
+    grid = ceil_div(pairs * split, PROJECTION_WARPS), ceil_div(x.rows, rows)
     shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * (3 if scales_last else 2)
-    return _launch("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, **loop, **macros)
+    return launch_of("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, **loop, **macros)
 
 
 def _attention(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
     cache, dtype = args.cache, TYPES[args.dtype]
     dim, rows, group = cache.head_dim, cache.batch * args.tokens, args.heads // cache.kv_heads
-    n = _vector(4 if args.dtype == abi.FLOAT32 else 8, [dim], [args.query])
-    lanes = min(WARP, 1 << (_ceil_div(dim, n) - 1).bit_length())
-    chunks = _ceil_div(dim, n * lanes)
-    parts = _ceil_div(group, 4 if chunks == 1 else 1)  # more heads than this would not fit in registers
-    heads = _ceil_div(group, parts)
-    args.splits = min(MAX_SPLITS, _ceil_div(2 * card.multiprocessors, rows * cache.kv_heads * parts))
+    n = vector_size(4 if args.dtype == abi.FLOAT32 else 8, [dim], [args.query])
+    lanes = min(WARP, 1 << (ceil_div(dim, n) - 1).bit_length())
+    chunks = ceil_div(dim, n * lanes)
+    parts = ceil_div(group, 4 if chunks == 1 else 1)  # more heads than this would not fit in registers
+    heads = ceil_div(group, parts)
+    args.splits = min(MAX_SPLITS, ceil_div(2 * card.multiprocessors, rows * cache.kv_heads * parts))
 
     grid, shared = (rows, cache.kv_heads * parts, args.splits), heads * ATTENTION_THREADS // lanes * (2 + dim)
-    first = _launch("attention", grid, ATTENTION_THREADS, shared, T=dtype, N=n, LANES=lanes, CHUNKS=chunks, HEADS=heads)
+    first = launch_of(
+        "attention", grid, ATTENTION_THREADS, shared, T=dtype, N=n, LANES=lanes, CHUNKS=chunks, HEADS=heads
+    )
     if args.splits == 1:
         return [first]
     args.partials = allocate(rows * args.heads * args.splits * (2 + dim))
-    return [first, _launch("attention_merge", (rows, args.heads), ATTENTION_THREADS, T=dtype)]
+    return [first, launch_of("attention_merge", (rows, args.heads), ATTENTION_THREADS, T=dtype)]
 
 
-def _launch(name: str, grid: tuple[int, ...], threads: int, shared_floats: int = 0, /, **macros: object) -> Launch:
+def launch_of(name: str, grid: tuple[int, ...], threads: int, shared_floats: int = 0, /, **macros: object) -> Launch:
     x, y, z = (*grid, 1, 1)[:3]
     kernel = Kernel(name, tuple(f"ZOO_{macro}={value}" for macro, value in macros.items()))
     return Launch(kernel, (x, y, z), threads, 4 * shared_floats)
 
 
-def _vector(wide: int, sizes: list[int], addresses: list[int | None]) -> int:
+def vector_size(wide: int, sizes: list[int], addresses: list[int | None]) -> int:
     """How many elements a thread may move at once."""
     fits = all(size % wide == 0 for size in sizes) and all((address or 0) % 16 == 0 for address in addresses)
     return wide if fits else 1
@@ -150,5 +152,5 @@ def _addresses(x: Any) -> list[int | None]:
     return [x.data, x.norm_weight, x.norm_bias, x.normed]
 
 
-def _ceil_div(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

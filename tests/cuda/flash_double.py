@@ -1,0 +1,49 @@
+"""Stands in for flash-attn 2.8, with its signature, checks and meaning."""
+
+import torch
+
+
+def flash_attn_varlen_func(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    dropout_p=0.0,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
+    alibi_slopes=None,
+    deterministic=False,
+    return_attn_probs=False,
+    block_table=None,
+):
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert q.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0 and q.shape[2] == k.shape[2] <= 256
+    for starts, total, longest in ((cu_seqlens_q, len(q), max_seqlen_q), (cu_seqlens_k, len(k), max_seqlen_k)):
+        assert starts.dtype == torch.int32 and starts.is_contiguous() and isinstance(longest, int)
+        assert (starts[0], starts[-1]) == (0, total) and starts.diff().max() <= longest
+    assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, q.shape[1:2])
+    assert (softcap, return_attn_probs, block_table) == (0, False, None) and 0 <= dropout_p < 1
+    assert len(cu_seqlens_q) == len(cu_seqlens_k) and (max_seqlen_q > 1 or len(q) == len(cu_seqlens_q) - 1)
+
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    pieces = (
+        x.float().split(starts.diff().tolist())
+        for x, starts in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
+    )
+    outputs = []
+    for queries, keys, values in zip(*pieces, strict=True):
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * (softmax_scale or q.shape[2] ** -0.5)
+        slots = torch.arange(len(keys), device=q.device)  # the last query is level with the last key
+        distance = torch.arange(len(keys) - len(queries), len(keys), device=q.device)[:, None] - slots
+        if alibi_slopes is not None:
+            scores -= alibi_slopes[:, None, None] * distance.abs()
+        left, right = window_size[0], 0 if causal else window_size[1]
+        hidden = ((distance > left) & (left >= 0)) | ((-distance > right) & (right >= 0))
+        weights = torch.dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), dropout_p, True)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+    return torch.cat(outputs).to(q.dtype)
