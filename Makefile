@@ -40,18 +40,19 @@ test-sanitized: .venv/.extra-dev
 
 # Needs no GPU: the CUDA source runs on the executor, and is compiled for real cards with NVRTC.
 test-cuda: .venv/.extra-dev
-	$(SANITIZED_PYTEST) --sanitize tests/cuda/test_kernels.py
-	$(BIN)/pytest -q tests/cuda --ignore tests/cuda/test_kernels.py
+	$(SANITIZED_PYTEST) --sanitize tests/cuda/test_*kernels.py
+	$(BIN)/pytest -q tests/cuda --ignore-glob 'tests/cuda/test_*kernels.py'
 
 # Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
-ON_GPU := tests/cuda/test_kernels.py tests/cuda/test_models.py tests/cuda/test_flash.py
+ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels models flash training_libraries training)
 # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
 SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 test-gpu:
 	$(PYTHON) -m pytest -q --gpu $(ON_GPU)
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k each_form
-	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(word 1,$(ON_GPU)) -k 'each_form or every_filter'
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu_training.py
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(wordlist 1,2,$(ON_GPU)) -k each_form
+	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(wordlist 1,2,$(ON_GPU)) -k 'each_form or every_filter'
 
 test-oldest: .venv-oldest/.zoo
 	$(OLDEST)/pytest -q
