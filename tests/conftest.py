@@ -15,7 +15,9 @@ settings.register_profile(
     "zoo", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("zoo")
-pytest.register_assert_rewrite("tests.models", "tests.ops.kernel_cases", "tests.ops.training_cases")
+pytest.register_assert_rewrite(
+    "tests.models", "tests.ops.kernel_cases", "tests.ops.training_cases", "tests.training.runs"
+)
 transformers.logging.disable_progress_bar()
 
 

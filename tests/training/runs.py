@@ -70,3 +70,19 @@ def assert_same_run(found, expected):
     """For runs under SGD: Adam turns rounding into whole steps where a gradient is zero."""
     assert_same_history(found[0], expected[0])
     torch.testing.assert_close(found[1], dict(expected[1]), rtol=0, atol=1e-4)
+
+
+def gradients(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def lora(model, **options):
+    import peft
+
+    torch.manual_seed(3)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", **options)
+    model = peft.get_peft_model(model, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # its zeros would hide a wrong gradient of lora_A
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model

@@ -1,13 +1,12 @@
-import os
 import sys
 from typing import Annotated, Any
 
 import torch
 import typer
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
-from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, require_generation
-from zoo.errors import InputError, LoadError
+from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer, require_generation
+from zoo.errors import InputError
 from zoo.inference import init_inference
 
 
@@ -32,7 +31,7 @@ def generate(
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     loaded = init_inference(model, dtype=dtype, device=device, **source)
     require_generation(loaded, model)
-    tokenizer = _load_tokenizer(model, source)
+    tokenizer = load_tokenizer(model, source)
     inputs = _encode(tokenizer, sys.stdin.read() if prompt == "-" else prompt, chat, system)
 
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -48,17 +47,6 @@ def generate(
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     ids, mask = (inputs[name].to(loaded.device) for name in ("input_ids", "attention_mask"))
     loaded.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, streamer=streamer, **options)
-
-
-def _load_tokenizer(name: str, source: dict[str, Any]) -> Any:
-    advice = "Save the tokenizer beside the model."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **source)
-    except (OSError, ValueError, TypeError) as error:
-        raise LoadError(f"Could not load the tokenizer of {name}: {error} {advice}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes up an empty one
-        raise LoadError(f"{name} has no tokenizer files. {advice}")
-    return tokenizer
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> Any:

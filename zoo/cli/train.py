@@ -15,8 +15,7 @@ from typer import Option
 
 import zoo
 from zoo.checkpoint.load import find_model, load_model
-from zoo.cli.generate import _load_tokenizer
-from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode
+from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer
 from zoo.errors import CheckpointError, InputError
 from zoo.parallel.world import World, join_world
 from zoo.training.checkpoints.folder import survey
@@ -74,7 +73,7 @@ def train(
         options["keep_checkpoints"] = settings.keep_checkpoints or KEEP
         batch_size = batch_size or _configured_batch_size(config, options, world.size)
         model_config = _language_model_config(model, source)
-        seq_len, tokenizer = choose_seq_len(seq_len, model_config), _load_tokenizer(model, source)
+        seq_len, tokenizer = choose_seq_len(seq_len, model_config), load_tokenizer(model, source)
         corpus = load_corpus(data.expanduser(), tokenizer)
         eval_corpus = load_corpus(eval_data.expanduser(), tokenizer) if eval_data else None
         plan = Plan(corpus, eval_corpus, eval_fraction, seq_len, packing, batch_size, seed)

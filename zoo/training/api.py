@@ -106,6 +106,8 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
     if isinstance(model, nn.Module):
         if revision is not None:
             raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
+        if any(map(compat.is_sharded, model.modules())):
+            raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
         return model, None
     if not isinstance(model, (str, os.PathLike)):
         raise ArgumentError(f"init_training() takes a torch module, hub name or folder, not a {type(model).__name__}.")
@@ -119,8 +121,6 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
 
 def _release(model: nn.Module) -> dict[str, torch.dtype]:
     """Undoes an earlier call of either entry point. Returns the types that the weights had before one of training."""
-    if any(map(compat.is_sharded, model.modules())):
-        raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
     earlier = vars(model).get(TRAINING)
     if any(vars(module).keys() & {RECORD, TRAINING} for module in model.modules()):
         revert(model)

@@ -77,7 +77,11 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
         return {name: copy.copy(value) if isinstance(value, dict) else value for name, value in vars(module).items()}
 
     modules = [(module, type(module), contents(module)) for module in model.modules()]
-    tensors = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
+    tensors = [
+        (tensor, tensor.data, tensor.requires_grad)
+        for tensor in (*model.parameters(), *model.buffers())
+        if not tensor.is_meta
+    ]
     try:
         yield
     except BaseException:
@@ -86,6 +90,8 @@ def undone_on_error(model: nn.Module) -> Iterator[None]:
             fsdp.forget(module)
             vars(module).clear()
             vars(module).update(saved)
-        for tensor, data in tensors:
+        for tensor, data, is_trainable in tensors:
             tensor.data = data
+            if tensor.requires_grad != is_trainable:
+                tensor.requires_grad = is_trainable
         raise

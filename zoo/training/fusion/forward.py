@@ -24,14 +24,27 @@ from zoo.training.fusion.state import Training, training_of
 
 # While a model runs with labels: its head, and the logits that this has put off.
 deferring: ContextVar[tuple[nn.Module | None, list[LazyLogits]]] = ContextVar("zoo_deferring")
+outer_positions: ContextVar[Tensor | None] = ContextVar("zoo_outer_positions", default=None)
+
+
+def position_keeping_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A model with no use for position_ids, such as BLOOM, drops them. They still mark the documents."""
+    if training_of(model) is None:
+        return original(model, *args, **kwargs)
+    token = outer_positions.set(kwargs.get("position_ids"))
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        outer_positions.reset(token)
 
 
 def backbone_forward(original: Callable[..., Any], backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (training := training_of(backbone)) is None:
         return original(backbone, *args, **kwargs)
     given = given_arguments(parameter_names(original), args, kwargs)
-    if kwargs.get("position_ids") is not None:
-        given["position_ids"] = kwargs["position_ids"]  # they mark documents even for a model that has no other use
+    position_ids = kwargs.get("position_ids", outer_positions.get())
+    if position_ids is not None and "position_ids" not in parameter_names(original):
+        given["position_ids"] = position_ids
     try:
         stack = training.backbones[id(backbone)].stack(backbone)
         call = read_call(stack, training.kernels, given, selective=training.checkpointing == "selective")

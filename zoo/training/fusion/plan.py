@@ -18,7 +18,7 @@ from zoo.inject.watch import is_patched
 from zoo.ops.training import Kernels
 from zoo.parallel import World
 from zoo.policies.training import TrainingStack
-from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward
+from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward, position_keeping_forward
 from zoo.training.fusion.probe import Read, probe
 from zoo.training.fusion.recompute import recomputed_forward
 from zoo.training.fusion.state import Proven, Training
@@ -78,6 +78,7 @@ def install(model: nn.Module, plan: Plan, units: list[nn.Module], training: Trai
     for match, called in plan.called.items():
         root, head = match.root, match.root.get_output_embeddings()
         overrides[match.backbone].append(("forward", backbone_forward))
+        overrides[root].append(("forward", position_keeping_forward))
         if has_method_from(root, "forward") and not match.nested:
             overrides[root].append(("forward", checked_forward))
             if isinstance(root, GenerationMixin):

@@ -1,0 +1,285 @@
+"""Each ZeRO stage on several ranks, against one plain process."""
+
+import copy
+import os
+import time
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import zoo
+from tests.models import FAMILIES, VOCAB, prompt, tiny, widen
+from tests.training.runs import (
+    LR,
+    assert_same_history,
+    assert_same_run,
+    batches,
+    engine_run,
+    lora,
+    plain_run,
+    sgd,
+    share,
+    steady,
+)
+
+STAGES = [0, 1, 2, 3]
+
+
+def check_parity(ranks, family, **options):
+    def train():
+        options.update(gradient_accumulation_steps=2, strict=True)
+        by_adam = engine_run(zoo.init_training(steady(family), lr=LR, **options), batches(10))[0]
+        return by_adam, engine_run(
+            zoo.init_training(steady(family), optimizer=sgd, gradient_clipping=0, **options), batches(10)
+        )
+
+    by_adam, by_sgd = plain_run(steady(family), batches(10))[0], plain_run(steady(family), batches(10), sgd, 0)
+    for found in ranks.run(train):
+        assert_same_history(found[0], by_adam)
+        assert_same_run(found[1], by_sgd)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("stage", STAGES)
+def test_ten_steps_match_one_process(ranks, stage, size):
+    check_parity(ranks(size), FAMILIES[(stage + size) % 4], zero_stage=stage)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zero_stage": 2, "offload_optimizer": "cpu"},
+        {"zero_stage": 3, "offload_params": "cpu", "offload_optimizer": "cpu", "activation_checkpointing": "full"},
+        {"zero_stage": 3, "shard_size": 1, "activation_checkpointing": "selective"},
+    ],
+    ids=str,
+)
+def test_offload_replication_and_recomputation(ranks, options):
+    check_parity(ranks(2), "llama", **options)
+
+
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3])
+def test_hybrid_sharding(ranks, stage):
+    check_parity(ranks(4), "gpt2", zero_stage=stage, shard_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("recomputation", ["none", "full"])
+def test_every_family_in_every_stage(ranks, family, stage, recomputation):
+    check_parity(ranks(3), family, zero_stage=stage, activation_checkpointing=recomputation)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_follows_float32(ranks, stage, dtype):
+    def train():
+        config = {"fp16": {"enabled": True, "loss_scale": 128}} if dtype == "float16" else {"bf16": {"enabled": True}}
+        engine = zoo.init_training(
+            steady("gpt2"), config, zero_stage=stage, optimizer=sgd, gradient_accumulation_steps=2
+        )
+        return engine_run(engine, batches(3))
+
+    (history, weights), expected = ranks(2).run(train)[0], plain_run(steady("gpt2"), batches(3), sgd)[0]
+    torch.testing.assert_close(
+        torch.tensor(history), torch.tensor(expected), atol=0, rtol=4 * torch.finfo(getattr(torch, dtype)).eps
+    )
+    assert {weight.dtype for weight in weights.values()} == {torch.float32}
+
+
+def bert():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return widen(hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCAB, **sizes, **rates))).train()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_with_no_policy_and_ranks_with_unequal_shares(ranks, stage):
+    def train():
+        engine = zoo.init_training(
+            bert(), zero_stage=stage, optimizer=sgd, micro_batch_size=2, activation_checkpointing=True
+        )
+        return engine_run(engine, batches(3, rows=5), fused=False), zoo.report(engine).fallbacks
+
+    found, fallbacks = ranks(2).run(train)[1]
+    assert_same_run(found, plain_run(bert(), batches(3, rows=5), sgd))
+    assert not fallbacks
+
+
+class Heads(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        torch.manual_seed(2)
+        self.trunk, self.temperature = nn.Linear(5, width), nn.Parameter(torch.tensor(0.5))
+        self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, x, head):
+        return (self.heads[head](self.trunk(x).tanh()) * (self.temperature if head else 1) - 1).square().mean()
+
+
+@pytest.mark.parametrize("width", [4, 256], ids=["in one unit", "a unit each"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_each_rank_uses_another_head_and_none_the_third(ranks, stage, width):
+    def decaying(parameters):
+        return torch.optim.SGD(parameters, lr=0.1, weight_decay=0.1)
+
+    choices = [[(0, 1), (0, 1)], [(0, 0), (0, 0)], [(1, 1), (0, 1)], [(1, 0), (1, 1)]]  # by step, micro-batch and rank
+    data = [[[(torch.randn(3, 5), head) for head in heads] for heads in step] for step in choices]
+
+    def train():
+        options = {"optimizer": decaying, "gradient_accumulation_steps": 2, "gradient_clipping": 0}
+        engine, results = zoo.init_training(Heads(width), zero_stage=stage, **options), []
+        for by_rank in (part for step in data for part in step):
+            engine.backward(engine(*by_rank[engine.dp_rank]))
+            results.append(engine.step())
+        return [(result.loss, result.grad_norm) for result in results[1::2]], engine.full_state_dict()
+
+    expected = plain_run(
+        Heads(width), data, decaying, 0, lambda model, step: sum(model(*x) for p in step for x in p) / 4
+    )
+    for found in ranks(2).run(train):
+        assert_same_run(found, expected)
+        assert torch.equal(found[1]["heads.2.weight"], Heads(width).heads[2].weight)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_infinite_gradient_on_one_rank_makes_all_skip(ranks, stage):
+    def train():
+        engine, (first, second) = zoo.init_training(steady(), zero_stage=stage), batches(2)
+        engine.train_step(share(first, engine))
+        weights, state = engine.full_state_dict(), copy.deepcopy(engine.optimizer.state_dict()["state"])
+        factor = torch.inf if engine.dp_rank == 1 else 1
+        result = engine.train_step(share(second, engine), lambda model, batch: model(**batch).loss * factor)
+        torch.testing.assert_close(engine.full_state_dict(), weights, rtol=0, atol=0)
+        after = engine.optimizer.state_dict()["state"]
+        assert state and all(
+            torch.equal(value, after[key][name]) for key in state for name, value in state[key].items()
+        )
+        return result.skipped, engine.train_step(share(second, engine)).skipped, engine.skipped_steps
+
+    assert ranks(2).run(train) == [(True, False, 1)] * 2
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_an_optimizer_and_scheduler_built_beforehand_and_ranks_that_start_apart(ranks, stage):
+    def setup(model):
+        first, *others = model.parameters()
+        groups = [{"params": [first], "lr": 0.1}, {"params": others}]
+        optimizer = torch.optim.Adagrad(groups, lr=LR, initial_accumulator_value=0.1)  # it has state from the start
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def train():
+        model = steady()
+        model.lm_head.weight.data += torch.distributed.get_rank()
+        optimizer, scheduler = setup(model)
+        return engine_run(
+            zoo.init_training(model, zero_stage=stage, optimizer=optimizer, lr_scheduler=scheduler), batches(3)
+        )
+
+    optimizer, scheduler = setup(model := steady())
+    optimizer.register_step_post_hook(lambda *call: scheduler.step())
+    assert_same_run(ranks(2).run(train)[1], plain_run(model, batches(3), lambda _: optimizer))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ranks_may_evaluate_and_generate_for_different_lengths(ranks, stage):
+    ids, data = prompt(1, 4), list(batches(3, seed=7))
+
+    def train():
+        engine = zoo.init_training(steady(), zero_stage=stage, optimizer=sgd)
+        tokens = engine.generate(ids, max_new_tokens=(2, 5)[engine.dp_rank], do_sample=False)
+        losses = [engine.evaluate(parts[engine.dp_rank]) for parts in ((data[:1], data[1:]), ([], data))]
+        if engine.dp_rank == 0:  # and one rank runs the model alone
+            engine.module.state_dict()
+            with torch.no_grad():
+                losses.append(engine(**data[0]).loss.item())
+        return tokens, losses, engine_run(engine, batches(2), fused=False)
+
+    whole = {name: torch.cat([batch[name] for batch in data]) for name in data[0]}
+    expected = [steady()(**batch).loss.item() for batch in (whole, whole, data[0])]
+    for (tokens, losses, run), new in zip(ranks(2).run(train), (2, 5), strict=True):
+        assert tokens.tolist() == steady().generate(ids, max_new_tokens=new, do_sample=False).tolist()
+        assert losses == pytest.approx(expected[: len(losses)], rel=1e-5)
+        assert_same_run(run, plain_run(steady(), batches(2), sgd))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_logits_outlive_the_step_and_a_failed_step_leaves_no_trace(ranks, stage):
+    def train():
+        engine = zoo.init_training(steady(), zero_stage=stage, optimizer=sgd, micro_batch_size=2)
+        batch = share(next(batches(1)), engine)
+        with pytest.raises(zoo.ZooError, match="outside this model's vocabulary"):
+            engine.train_step(batch | {"labels": batch["labels"].index_fill(0, torch.tensor([2]), VOCAB)})
+        output = engine(**batch)
+        run = engine_run(engine, batches(2))
+        torch.testing.assert_close(output.logits + 0, steady()(**batch).logits, atol=1e-4, rtol=0)
+        return run
+
+    assert_same_run(ranks(2).run(train)[0], plain_run(steady(), batches(2), sgd))
+
+
+def test_lora_under_stage_3_exports_an_adapter_for_plain_peft(ranks, tmp_path):
+    import peft
+
+    def train():
+        engine = zoo.init_training(lora(steady()), zero_stage=3, optimizer=sgd)
+        run = engine_run(engine, batches(3))
+        engine.save_pretrained(tmp_path)
+        return run
+
+    expected, ids = lora(steady()), prompt(2, 6)
+    assert_same_run(ranks(2).run(train)[0], plain_run(expected, batches(3), sgd))
+    torch.testing.assert_close(
+        peft.PeftModel.from_pretrained(steady(), tmp_path)(ids).logits, expected(ids).logits, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_model_given_by_name(ranks, tmp_path, family, stage):
+    steady(family).save_pretrained(tmp_path, max_shard_size="50KB")
+    found = ranks(3).run(lambda: engine_run(zoo.init_training(tmp_path, zero_stage=stage, optimizer=sgd), batches(2)))
+    assert_same_run(found[2], plain_run(steady(family), batches(2), sgd))
+
+
+def test_a_failure_after_sharding_gives_the_plain_model_back(ranks):
+    def attempt():
+        model, rank = steady().bfloat16(), torch.distributed.get_rank()
+        with pytest.raises(zoo.ZooError, match="not a torch optimizer"):
+            zoo.init_training(model, zero_stage=3, optimizer=list if rank else sgd)
+        torch.testing.assert_close(model.state_dict(), steady().bfloat16().state_dict(), rtol=0, atol=0)
+        with pytest.raises(zoo.ZooError, match="Ranks 0 and 1 differ in stage"):
+            zoo.init_training(model, zero_stage=rank)
+        engine = zoo.init_training(model, zero_stage=3)
+        for call in (zoo.revert, zoo.init_inference, zoo.init_training):
+            with pytest.raises(zoo.ZooError, match="sharded"):
+                call(model)
+        return engine_run(engine, batches(1))[0][0][0]
+
+    assert ranks(2).run(attempt) == pytest.approx([steady()(**next(batches(1))).loss.item()] * 2, rel=0.01)
+
+
+def test_one_rank_offloads():
+    assert_same_run(
+        zoo.launch(
+            lambda: engine_run(zoo.init_training(steady(), offload_optimizer="cpu", optimizer=sgd), batches(2)), 1
+        )[0],
+        plain_run(steady(), batches(2), sgd),
+    )
+
+
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
+def test_a_rank_that_stops_answering_fails_the_others_within_the_time_out(ranks, stage):
+    def train():
+        os.environ["ZOO_TIMEOUT"] = "4"
+        engine = zoo.init_training(tiny(), zero_stage=stage)
+        loss = engine(**next(batches(1))).loss
+        if engine.dp_rank == 1:
+            time.sleep(100)
+        engine.backward(loss)
+
+    with pytest.raises(zoo.ZooError, match=r"Rank 0 lost contact.*within 4 s"):
+        ranks(2).run(train, timeout=60)
