@@ -146,6 +146,15 @@ def test_logits_are_there_for_a_loss_of_the_callers_and_after_the_step():
     assert_trains_fused(engine)
 
 
+def test_a_tied_table_with_a_padding_row_and_a_loss_that_leaves_the_head_out():
+    plain, engine = both(steady("llama-biases-tied"))
+    batch = next(batches(1)) | {"output_hidden_states": True}
+    batch["input_ids"][:, 2] = plain.config.pad_token_id
+    for of in (lambda output: output.loss, lambda output: output.hidden_states[-1].sin().mean()):
+        assert_same_gradients(plain, engine, batch, of)
+    assert_trains_fused(engine)
+
+
 def test_other_arguments_of_forward():
     plain, engine = both(steady("gpt2"))
     batch = next(batches(1))

@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ from tests.training.runs import (
     share,
     steady,
 )
+from zoo.parallel import shared_memory
+from zoo.training.zero import collectives
 
 STAGES = [0, 1, 2, 3]
 
@@ -88,6 +91,27 @@ def test_half_precision_follows_float32(ranks, stage, dtype):
         torch.tensor(history), torch.tensor(expected), atol=0, rtol=4 * torch.finfo(getattr(torch, dtype)).eps
     )
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("options", [{"zero_stage": 1}, {"zero_stage": 2, "shard_size": 1}, {"zero_stage": 3}], ids=str)
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_tables_that_are_reduced_in_pieces(ranks, tmp_path, options, shares_memory):
+    def train():
+        with (
+            mock.patch.dict(collectives.PIECE_ELEMENTS, cpu=1000),
+            mock.patch.multiple(
+                shared_memory, SLOT_BYTES=1024, FOLDER=tmp_path if shares_memory else tmp_path / "none"
+            ),
+        ):
+            engine = zoo.init_training(
+                steady("gpt2", n_positions=32), optimizer=sgd, gradient_accumulation_steps=2, **options
+            )
+            assert engine._zero._tables
+            assert bool(engine._zero._collectives._memory) == (shares_memory and "shard_size" not in options)
+            return engine_run(engine, batches(2))
+
+    assert_same_run(ranks(3).run(train)[2], plain_run(steady("gpt2", n_positions=32), batches(2), sgd))
+    assert not list(tmp_path.iterdir())
 
 
 def bert():

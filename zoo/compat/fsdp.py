@@ -9,6 +9,8 @@ from torch.distributed import _composable_state
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+reduce_scatter = getattr(torch.distributed, "reduce_scatter_single", torch.distributed.reduce_scatter_tensor)
+
 
 def start(root: Any) -> None:
     """Joins the units into one tree, as the first forward pass would."""
@@ -49,8 +51,9 @@ def reduce_held_gradients(root: Any) -> None:
 class Weight:
     """One trainable parameter. Its whole gradient is held in either of two places until it is reduced."""
 
-    def __init__(self, parameter: Any) -> None:
-        self._parameter = parameter
+    def __init__(self, parameter: Any, is_outermost: bool) -> None:
+        self._parameter, self.is_outermost = parameter, is_outermost
+        self.master: Tensor = parameter.sharded_param
 
     @property
     def whole(self) -> Tensor | None:
@@ -77,7 +80,8 @@ class Weight:
 
 
 def trainable_weights(root: Any) -> list[Weight]:
-    return [Weight(p) for group in _groups(root) for p in group.fsdp_params if p.sharded_param.requires_grad]
+    pairs = ((parameter, root in group.modules) for group in _groups(root) for parameter in group.fsdp_params)
+    return [Weight(*pair) for pair in pairs if pair[0].sharded_param.requires_grad]
 
 
 def _groups(root: Any) -> Iterator[Any]:

@@ -18,6 +18,7 @@ from zoo.inference.api import parse_dtype
 from zoo.training import batches
 from zoo.training.batches import Batch
 from zoo.training.checkpoints import Checkpointer
+from zoo.training.fusion.forward import dropping_outputs
 from zoo.training.update import StepResult, Updater
 from zoo.training.zero import Replicas
 
@@ -197,8 +198,8 @@ class Engine:
 
     def _loss(self, part: Batch, loss_fn: LossFn | None) -> tuple[Tensor, float]:
         if loss_fn is None:
-            output = self(**part)
-            result = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+            with dropping_outputs():
+                result = _own_loss(self(**part))
             if result is None:
                 raise InputError("The model returned no loss. Put labels in the batch, or pass loss_fn(model, batch).")
         else:
@@ -275,3 +276,7 @@ class Engine:
                 yield
             finally:
                 self._start_over()
+
+
+def _own_loss(output: Any) -> Any:
+    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

@@ -11,6 +11,7 @@ from torch import Tensor
 HUGE_PAGE = 2 << 20
 ALIGNMENT = 64
 TOUCH_BYTES = 32 * HUGE_PAGE
+MAPPED_BYTES = 32 << 20  # from this size on, glibc never reuses freed memory
 HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 
@@ -55,3 +56,12 @@ def is_in_arena(tensor: Tensor) -> bool:
 def return_freed_memory() -> None:
     with contextlib.suppress(AttributeError):  # only glibc has this call
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def on_huge_pages(fresh: Tensor) -> Tensor:
+    """For a tensor not yet written to. A large one is fresh from the system, and each page will fault."""
+    if fresh.is_cpu and fresh.nbytes >= MAPPED_BYTES and HAS_HUGE_PAGES:
+        skipped = -fresh.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return fresh

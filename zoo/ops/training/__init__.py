@@ -9,6 +9,7 @@ from zoo.ops.training.cpu import CpuKernels
 from zoo.ops.training.cuda import CudaKernels
 from zoo.ops.training.dropout import NO_DROPOUT, Dropout
 from zoo.ops.training.logits import LazyLogits, lazy_logits
+from zoo.ops.training.lookup import tied_lookup
 from zoo.ops.training.loss import linear_cross_entropy
 from zoo.ops.training.operands import AdamStep, AdamTensor, Branch, Sequences
 from zoo.ops.training.products import project
@@ -27,6 +28,7 @@ __all__ = [
     "lazy_logits",
     "linear_cross_entropy",
     "project",
+    "tied_lookup",
 ]
 
 

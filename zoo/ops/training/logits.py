@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from zoo.ops.cpu.memory import on_huge_pages
 from zoo.ops.training.products import Project
 from zoo.ops.training.reference import Kernels
 from zoo.ops.weights import Linear
@@ -44,7 +45,8 @@ class LazyLogits(Tensor):
         """Copies the head, which a step will change and ZeRO will free, while these logits may still be read."""
         if (source := self.source) is not None:
             weight, bias = source.head.weight.detach(), source.head.bias
-            source.head = Linear(weight.to(source.x.dtype, copy=True), None if bias is None else bias.detach().clone())
+            copy = on_huge_pages(torch.empty_like(weight, dtype=source.x.dtype)).copy_(weight)
+            source.head = Linear(copy, None if bias is None else bias.detach().clone())
 
     # What torch does not send through the dispatcher.
 

@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import ArgumentError, InputError, OutOfRangeError
+from zoo.ops.cpu.memory import on_huge_pages
 from zoo.ops.training.reference import Kernels
 from zoo.ops.weights import Linear
 
 # Each chunk makes a pass over the weight's gradient, which a GPU needs more rows to hide.
 CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}
+FEW_CHUNKS = 4
 
 
 def linear_cross_entropy(
@@ -51,15 +53,17 @@ class _Loss(Function):
     def run(ctx: Any, scale: Tensor | None, labels: Tensor, x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Any]:
         kernels, dtype, vocab = ctx.kernels, x.dtype, len(weight)
         of_input, of_weight, of_bias = (scale is not None and wanted for wanted in ctx.needs_input_grad[4:])
-        input_grad = torch.empty_like(x) if of_input else None
-        weight_grad = (
-            (torch.empty_like if len(x) else torch.zeros_like)(weight, dtype=torch.float32) if of_weight else None
-        )
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if of_bias else None
-
         limit = max(1, CHUNK_BYTES.get(x.device.type, CHUNK_BYTES["cpu"]) // (vocab * dtype.itemsize))
         size = max(1, -(-len(x) // max(1, -(-len(x) // limit))))
-        buffer, operand = x.new_empty(size, vocab), kernels.operand(weight, dtype)
+        # Each chunk rounds the sum once more. A few roundings are not worth twice the memory.
+        sum_dtype = weight.dtype if len(x) <= FEW_CHUNKS * size else torch.float32
+        input_grad = torch.empty_like(x) if of_input else None
+        weight_grad = on_huge_pages(torch.empty_like(weight, dtype=sum_dtype)) if of_weight else None
+        if weight_grad is not None and not len(x):
+            weight_grad.zero_()
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if of_bias else None
+
+        buffer, operand = on_huge_pages(x.new_empty(size, vocab)), kernels.operand(weight, dtype)
         total = x.new_zeros((), dtype=torch.float32)
         for first in range(0, len(x), size):
             rows = slice(first, first + size)

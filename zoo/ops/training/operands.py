@@ -11,7 +11,8 @@ from zoo.errors import InputError
 
 def has_memory(x: Tensor) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return is_plain and x.numel() > 0 and x.untyped_storage().nbytes() > 0
+    # Not through `untyped_storage`: autograd would no longer add to such a tensor in place.
+    return is_plain and x.numel() > 0 and x.data_ptr() != x.storage_offset() * x.element_size()
 
 
 def require_memory(x: Tensor) -> None:

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.containers.training import Ends, Pass
 from zoo.errors import InputError
 from zoo.inference import request
 from zoo.inject.injection import Fallback
-from zoo.ops.training import Kernels, Sequences
+from zoo.ops.training import Kernels, Sequences, tied_lookup
 from zoo.policies.training import TrainingStack
+from zoo.training.fusion.state import deferred_head
 
 # What transformers' flattening collator adds for flash-attn. It repeats what position_ids say.
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -83,7 +84,7 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
     _check_boundaries(given, sequences)
 
     if embeds is None:
-        embeds = ends.lookup(request.read_ids("input_ids", ids, table).view(batch, tokens))
+        embeds = _look_up(ends.lookup, request.read_ids("input_ids", ids, table).view(batch, tokens))
     request.check_embeds(embeds, table)
     if token_types is not None:
         types = request.read_ids("token_type_ids", token_types, table)
@@ -98,6 +99,16 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
 def compute_dtype(weight: Tensor) -> torch.dtype:
     kind = weight.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _look_up(module: Any, ids: Tensor) -> Tensor:
+    table, head = module.weight, deferred_head.get()
+    is_tied = table.requires_grad and torch.is_grad_enabled() and table is getattr(head and head.layer, "weight", None)
+    is_plain = type(module) is nn.Embedding and not compat.is_observed(module) and "forward" not in vars(module)
+    if head and is_tied and is_plain and module.max_norm is None and not module.scale_grad_by_freq:
+        rows, head.weight = tied_lookup(ids, table, module.padding_idx)
+        return rows
+    return module(ids)
 
 
 def _check_boundaries(given: dict[str, Any], sequences: Sequences) -> None:

@@ -1,7 +1,9 @@
 """The methods that take the place of a model's `forward` in training."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,10 +22,9 @@ from zoo.inject.injection import Fallback
 from zoo.ops.training import LazyLogits, lazy_logits, linear_cross_entropy, project
 from zoo.policies.training import TrainingStack
 from zoo.training.fusion.call import Call, compute_dtype, is_packed, read_call
-from zoo.training.fusion.state import Training, training_of
+from zoo.training.fusion.state import DeferredHead, Training, deferred_head, training_of
 
-# While a model runs with labels: its head, and the logits that this has put off.
-deferring: ContextVar[tuple[nn.Module | None, list[LazyLogits]]] = ContextVar("zoo_deferring")
+unread: ContextVar[list[weakref.ref[LazyLogits]] | None] = ContextVar("zoo_unread", default=None)
 outer_positions: ContextVar[Tensor | None] = ContextVar("zoo_outer_positions", default=None)
 
 
@@ -47,7 +48,7 @@ def backbone_forward(original: Callable[..., Any], backbone: nn.Module, /, *args
         given["position_ids"] = position_ids
     try:
         stack = training.backbones[id(backbone)].stack(backbone)
-        call = read_call(stack, training.kernels, given, selective=training.checkpointing == "selective")
+        call = read_call(stack, training.kernels, given, training.checkpointing == "selective")
     except Fallback as reason:
         if is_packed(given):
             raise UnsupportedError(
@@ -89,10 +90,10 @@ def linear_forward(original: Callable[..., Tensor], layer: Any, /, x: Tensor) ->
     if training is None or not is_plain or (dtype := compute_dtype(layer.weight)) not in ops.DTYPES:
         return original(layer, x)
     linear = ops.Linear(layer.weight.t() if isinstance(layer, Conv1D) else layer.weight, layer.bias)
-    head, deferred = deferring.get((None, []))
-    if layer is head:
-        deferred.append(lazy_logits(training.kernels, x.to(dtype), linear))
-        return deferred[-1]
+    if (head := deferred_head.get()) and layer is head.layer:
+        linear = linear if head.weight is None else ops.Linear(head.weight, linear.bias)
+        head.logits.append(lazy_logits(training.kernels, x.to(dtype), linear))
+        return head.logits[-1]
     return project(training.kernels, x.to(dtype), [linear])[0]
 
 
@@ -105,15 +106,31 @@ def causal_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kw
     if not compat.has_causal_loss(model):
         training.count("the model has a loss function of its own")
         return original(model, *args, **kwargs)
-    deferred = list[LazyLogits]()
-    token = deferring.set((model.get_output_embeddings(), deferred))
+    token = deferred_head.set(head := DeferredHead(model.get_output_embeddings()))
     try:
         with compat.loss_replaced(model, functools.partial(_causal_loss, training)):
             return original(model, *args, **kwargs)
     finally:
-        deferring.reset(token)
-        for logits in deferred:
-            logits.keep_weights()
+        deferred_head.reset(token)
+        if (waiting := unread.get()) is not None and torch.is_grad_enabled():
+            waiting += map(weakref.ref, head.logits)
+        else:
+            for logits in head.logits:
+                logits.keep_weights()
+
+
+@contextmanager
+def dropping_outputs() -> Iterator[None]:
+    """For a caller that keeps only the loss: logits that are gone by the end need no copy of the head."""
+    waiting: list[weakref.ref[LazyLogits]] = []
+    token = unread.set(waiting)
+    try:
+        yield
+    finally:
+        unread.reset(token)
+        for logits in [reference() for reference in waiting]:
+            if logits is not None:
+                logits.keep_weights()
 
 
 def _causal_loss(training: Training, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:

@@ -1,11 +1,12 @@
 """What a model carries while an engine trains it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zoo import compat
 from zoo.errors import UnsupportedError
@@ -14,7 +15,7 @@ from zoo.inject.install import TRAINING
 from zoo.inject.report import Report
 from zoo.inject.swap import original_class
 from zoo.inject.watch import find_patch
-from zoo.ops.training import Kernels
+from zoo.ops.training import Kernels, LazyLogits
 from zoo.policies import DecoderPolicy
 from zoo.policies.training import TrainingStack
 
@@ -59,6 +60,18 @@ class Training:
 
     def count(self, reason: str) -> None:
         self.report.fallbacks[reason] = self.report.fallbacks.get(reason, 0) + 1
+
+
+@dataclass
+class DeferredHead:
+    """The head of a model that is running with labels."""
+
+    layer: nn.Module | None
+    weight: Tensor | None = None  # to use in the place of its own, which is tied to the embedding
+    logits: list[LazyLogits] = field(default_factory=list)  # that it has put off
+
+
+deferred_head: ContextVar[DeferredHead | None] = ContextVar("zoo_deferred_head", default=None)
 
 
 def training_of(module: nn.Module) -> Training | None:

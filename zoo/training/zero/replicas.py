@@ -1,7 +1,7 @@
 """Stage 0: each rank holds everything."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -30,6 +30,7 @@ class Replicas:
             options = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "init_sync": False}
             group = world.mesh(world.size).get_group()
             self._ddp = DistributedDataParallel(_Holder(model), process_group=group, **options)  # type: ignore[arg-type]
+            self._views: dict[Tensor, Tensor] = {}  # of DDP's buckets
 
     def announce(self, step: str) -> None:
         """Call before code that gathers weights."""
@@ -38,8 +39,20 @@ class Replicas:
         """Gradients add up over the micro-batches of a step, and are averaged over the ranks."""
         if self._ddp is None:
             return loss.backward()
-        with nullcontext() if is_last else self._ddp.no_sync():
-            return self._ddp(loss).backward()
+        with ExitStack() as stack:
+            for parameter in self._views:
+                if parameter.grad is None and parameter.requires_grad:
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(self._into_bucket))
+            if not is_last:
+                stack.enter_context(self._ddp.no_sync())
+            self._ddp(loss).backward()
+        if is_last:
+            self._views |= {parameter: parameter.grad for parameter in self.parameters if parameter.grad is not None}
+        return None
+
+    def _into_bucket(self, parameter: Tensor) -> None:
+        """Or the gradients of the earlier micro-batches would be held beside the buckets, which doubles them."""
+        parameter.grad = self._views[parameter].copy_(parameter.grad)  # type: ignore[arg-type]
 
     def meet(self) -> None:
         """Call before any other exchange among the ranks, as one of them may still be running the model."""

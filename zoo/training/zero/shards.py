@@ -12,7 +12,8 @@ alone as in stage 1, and all reduce in one fixed order when they next meet.
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from zoo.compat import fsdp
 from zoo.parallel import World
 from zoo.training.config import Settings
 from zoo.training.masters import Converter, runs_in_half
+from zoo.training.zero.collectives import Collectives
 from zoo.training.zero.replicas import Replicas
 from zoo.training.zero.units import self_contained
 
@@ -63,8 +65,11 @@ class Shards(Replicas):
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._scalars = [p for p in model.parameters() if p.requires_grad and not isinstance(p, DTensor)]
         self.parameters = list(model.parameters())
+        self._collectives = Collectives(self._units, world.mesh(settings.shard_size), settings.reduce_dtype)
         fsdp.start(model)
         self._weights = fsdp.trainable_weights(model)
+        # The embedding and the head, which may outweigh many blocks.
+        self._tables = [w for w in self._weights if w.is_outermost and w.master.numel() > self._collectives.piece]
         self._in_backward, self._trace = False, 0
         for index, unit in enumerate(self._units):
             unit.register_forward_pre_hook(self._before_unit(index), prepend=True)
@@ -87,10 +92,12 @@ class Shards(Replicas):
         if not self._apart and self.world.size > 1:
             self._agree(f"backward {self._trace} {self._used_weights(loss).hex()}")
         self._in_backward, self._trace = True, 0
-        try:
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_in_backward", False)
+            for table in () if self._apart else self._tables:
+                if table.whole is not None and table.whole.requires_grad:
+                    stack.enter_context(table.whole.register_post_accumulate_grad_hook(partial(self._reduce, table)))
             loss.backward()
-        finally:
-            self._in_backward = False
 
     def meet(self) -> None:
         with self.world.guard():
@@ -104,6 +111,8 @@ class Shards(Replicas):
             for weight, is_held in zip(self._weights, holders, strict=True):
                 if is_held:
                     weight.hold(self._reduce_dtype)
+                    if weight in self._tables:
+                        self._reduce(weight)
             fsdp.reduce_held_gradients(self.model)
         self._set_apart(self._stage == 1)
         self._trace = 0
@@ -155,6 +164,11 @@ class Shards(Replicas):
             unit.set_reshard_after_forward(not apart, recurse=False)
         if apart:
             self._gather()
+
+    def _reduce(self, table: fsdp.Weight, whole: Tensor | None = None) -> None:
+        if (held := table.held) is not None:
+            self._collectives.reduce_in_pieces(table.master, held)
+            table.drop()
 
     def _rest(self) -> None:
         """Leaves the weights as the stage keeps them between passes."""
