@@ -8,7 +8,7 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench notebooks
+.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-training notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
@@ -60,6 +60,9 @@ test-oldest: .venv-oldest/.zoo
 bench: .venv/.extra-bench
 	$(BIN)/python benchmarks/inference.py
 
+bench-training: .venv/.extra-bench
+	$(BIN)/python benchmarks/training.py
+
 notebooks: .venv/.extra-notebooks
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
@@ -71,7 +74,7 @@ notebooks: .venv/.extra-notebooks
 # Installs an extra's packages without building zoo again.
 EXTRA = import sys, tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"][sys.argv[1]])
 .venv/.extra-%: .venv/.zoo
-	$(BIN)/pip install -q -c constraints.txt $$($(BIN)/python -c '$(EXTRA)' $*)
+	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt $$($(BIN)/python -c '$(EXTRA)' $*)
 	touch $@
 
 .venv-oldest/.zoo: pyproject.toml constraints-oldest.txt CMakeLists.txt $(NATIVE)

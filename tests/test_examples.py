@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.training.runs import steady
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
@@ -48,3 +50,10 @@ def test_the_benchmark_reports_every_target():
     """Whether they are met is for a quiet machine to say."""
     output = run_python("benchmarks/inference.py", "distilbert/distilgpt2", "--rounds", "1")
     assert len(re.findall(r"target [<>]=", output)) == 9
+
+
+@pytest.mark.slow
+def test_the_training_benchmark_reports_every_target(tmp_path):
+    steady().save_pretrained(tmp_path)
+    output = run_python("benchmarks/training.py", tmp_path, "--rounds", "1", "--tokens", "8")
+    assert len(re.findall(r"target [<>]=", output)) == 14
