@@ -26,10 +26,12 @@ enum Op {
   OP_CROSS_ENTROPY,
   OP_SQUARES,
   OP_ADAM,
+  OP_EXCHANGE,
 };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS };
 enum Activation { ACT_NONE, ACT_RELU, ACT_RELU2, ACT_SILU, ACT_GELU, ACT_GELU_TANH, ACT_QUICK_GELU };
+enum RunStatus { RUN_DONE, RUN_NO_MEMORY, RUN_RANK_DIED, RUN_RANK_FAILED, RUN_RANK_LATE, RUN_RANK_DIFFERS };
 enum RowStatus { ROW_RUNNING, ROW_FINISHED, ROW_INVALID };
 
 // Activations, and the norm to apply while reading them.
@@ -84,6 +86,8 @@ struct EmbedArgs {
   const i64* ids;
   i64 rows;
   const void* table;
+  i64 first;  // the id of the table's first row,
+  i64 count;  // and its rows. Other ids get zeros: they are another rank's
   i64 dtype;
   i64 width;
   const float* residual;  // optional
@@ -188,6 +192,28 @@ struct ReadArgs {
   i64 streams;
   i64 prefetch_bytes;
   float* sums;  // one a thread
+};
+
+// CPU ranks on one host. zoo/ops/team.py describes the fields.
+struct Team {
+  i64 rank;
+  i64 size;
+  void* mailboxes;
+  i64 slot_floats;
+  i64 descriptor;
+  double timeout;
+};
+
+// CPU only. out = the sum over the ranks of their inputs, each at its own columns.
+struct ExchangeArgs {
+  i64 op;
+  Team team;
+  const float* input;  // [rows, width]
+  i64 rows;
+  i64 width;
+  i64 first;
+  i64 total;
+  float* out;  // [rows, total]
 };
 
 // ---- Training ----

@@ -14,11 +14,12 @@ from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from zoo.checkpoint import layout
-from zoo.checkpoint.rows import gather, own_rows
+from zoo.checkpoint.rows import gather, gather_parts, own_rows
 from zoo.checkpoint.staging import Staging
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel import World
+from zoo.parallel.layers import split_parameters
 
 
 def full_state_dict(module: nn.Module, world: World) -> dict[str, Tensor]:
@@ -48,17 +49,24 @@ def save_pretrained(
     # Only transformers reads an index.
     staging = Staging(folder, limit if isinstance(module, PreTrainedModel) and not is_adapter else math.inf, is_adapter)
     units: list[layout.Unit] = []
+    by_id = split_parameters(module)
+    parts = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
+    shapes = {name: parts[name][1].whole_shape(t.shape) if name in parts else t.shape for name, t in state.items()}
+
+    def whole(name: str) -> Tensor:
+        return gather_parts(state[name], *parts[name], dtypes[name]) if name in parts else gather(state[name], dtypes[name])
+
     try:
         with layout.original_classes(module):
             with _writing(world, folder):
                 if is_writer:
                     staging.begin()
-                    outline = {n: torch.empty(t.shape, dtype=dtypes[n], device="meta") for n, t in state.items()}
+                    outline = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in state}
                     units = layout.plan(module, outline, staging.path)
             for index, names in enumerate(world.gather([unit.names for unit in units])[0]):
                 with _writing(world, folder):
-                    needed = [name for name in names if is_writer or isinstance(state[name], DTensor)]
-                    tensors = {name: gather(state[name], dtypes[name]) for name in needed}
+                    needed = [name for name in names if is_writer or name in parts or isinstance(state[name], DTensor)]
+                    tensors = {name: whole(name) for name in needed}
                     for name in needed:  # after the gathers, which a rank that raises would leave waiting
                         _check_range(name, own_rows(state[name])[0], dtypes[name])
                     if is_writer:

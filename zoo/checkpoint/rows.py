@@ -1,11 +1,15 @@
 """Which rows of a tensor a rank holds under FSDP2, and how to get the whole tensor back."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from zoo import ops
 from zoo.errors import UnsupportedError
+from zoo.parallel.split import Split
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -32,6 +36,24 @@ def gather(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if rank == group.rank():
             part.copy_(own_rows(tensor)[0])
         dist.broadcast(part.view(torch.uint8), group=group, group_src=rank)
+    return whole
+
+
+def gather_parts(part: Tensor, team: ops.Team, split: Split, dtype: torch.dtype) -> Tensor:
+    """Collective. The whole of a tensor that tensor parallelism has split."""
+    part = part.detach()
+    whole = part.new_empty(split.whole_shape(part.shape), dtype=dtype)
+    sources: list[Any] = [(0, whole, part)] if split.dim is None else [
+        (rank, whole.narrow(split.dim, start, stop - start), part.narrow(split.dim, offset, stop - start) if rank == team.rank else None)
+        for rank in range(team.size)
+        for offset, (start, stop) in split.owned(rank)
+    ]
+    for rank, target, source in sources:
+        dense = target.contiguous()
+        if rank == team.rank:
+            dense.copy_(source)
+        dist.broadcast(dense.view(-1).view(torch.uint8), group=team.group, group_src=rank)
+        target.copy_(dense)
     return whole
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.logging import tqdm
 
 from zoo import compat
-from zoo.checkpoint.load import find_model, loading, refuse_missing
+from zoo.checkpoint.load import find_model, load_model, loading, refuse_missing
 from zoo.checkpoint.rows import own_rows
-from zoo.errors import InputError, LoadError, UnsupportedError
+from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
+from zoo.parallel.split import Span, Split
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 PIECE = 1 << 22  # elements read at a time
@@ -35,16 +38,32 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
 
-    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+    def pieces(self, start: int = 0, stop: int | None = None, columns: Span | None = None) -> Iterator[Tensor]:
         """Runs of rows. The file is mapped anew for each, since pages that were read stay resident until unmapped."""
         rows = self.shape[0] if self.shape else 1
         stop, step = rows if stop is None else stop, max(1, PIECE // max(1, math.prod(self.shape[1:])))
         for first in range(start, stop, step):
             with safe_open(self.path, "pt") as file:
                 if self.shape:
-                    yield file.get_slice(self.key)[first : min(first + step, stop)]
+                    part = slice(first, min(first + step, stop)), *([slice(*columns)] if columns else [])
+                    yield file.get_slice(self.key)[part]
                 else:
                     yield file.get_tensor(self.key)[None]
+
+    def copy_to(self, target: Tensor, start: int = 0, columns: Span | None = None) -> None:
+        """Fills `target` with the rows from `start` on."""
+        rest = torch.atleast_1d(target)
+        for piece in self.pieces(start, start + len(rest), columns):
+            rest[: len(piece)].copy_(piece)
+            rest = rest[len(piece) :]
+
+    def copy_part_to(self, target: Tensor, split: Split, rank: int) -> None:
+        if split.dim is None:
+            return self.copy_to(target) if rank == 0 else target.zero_()  # type: ignore[return-value]
+        spans = split.spans[rank]
+        for (start, stop), part in zip(spans, target.split([b - a for a, b in spans], split.dim), strict=True):
+            self.copy_to(part, 0, (start, stop)) if split.dim else self.copy_to(part, start)
+        return None
 
 
 @dataclass(frozen=True)
@@ -59,29 +78,28 @@ class StoredWeights:
         with loading(self.name):
             return torch.cat([piece.clone() for piece in stored.pieces()]).view(stored.shape)
 
-    def fill(self, model: nn.Module, device: torch.device) -> None:
-        """Gives the parameters memory on `device` and reads this rank's rows. They stay the same objects."""
+    def fill(
+        self, model: nn.Module, device: torch.device, splits: dict[str, Split] | None = None, rank: int = 0, progress: bool = False
+    ) -> None:
+        """Gives the parameters memory on `device` and reads this rank's rows, or its part by `splits`."""
         state = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
         for name, tensor in state.values():
             if tensor.is_meta and (name not in self.tensors or self.tensors[name].shape != tensor.shape):
                 raise InputError(f"{name} was added or resized after {self.name} was opened. Do that after filling.")
         for parameter in model.parameters():
             if parameter.is_meta:
-                real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
-                vars(real).update(vars(parameter))
-                torch.utils.swap_tensors(parameter, real)
+                compat.give_memory(parameter, torch.empty_like(parameter, device=device))
         for buffer in model.buffers():
             if buffer.is_cpu:  # under offload `device` is the CPU, and FSDP2 has put the buffers on the GPU
                 buffer.data = buffer.to(device)
         nn.Module.to(model)  # moves nothing, but has FSDP2 pad and pin the new shards
         with loading(self.name):
-            for name, tensor in state.values():
-                if name in self.tensors and tensor.numel():
-                    local, start = own_rows(tensor)
-                    rest = torch.atleast_1d(local)
-                    for piece in self.tensors[name].pieces(start, start + len(rest)):
-                        rest[: len(piece)].copy_(piece)
-                        rest = rest[len(piece) :]
+            wanted = [(name, tensor) for name, tensor in state.values() if name in self.tensors and tensor.numel()]
+            for name, tensor in tqdm(wanted, desc="Loading weights") if progress else wanted:
+                if splits and name in splits:
+                    self.tensors[name].copy_part_to(tensor.detach(), splits[name], rank)
+                else:
+                    self.tensors[name].copy_to(*own_rows(tensor))
 
 
 def open_model(
@@ -101,6 +119,17 @@ def open_model(
         if model.can_generate():
             model.generation_config = _generation_config(name, revision)
         return model.eval(), StoredWeights(name, _match(name, model, stored))
+
+
+def open_or_load(
+    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool
+) -> tuple[PreTrainedModel, StoredWeights | None]:
+    try:
+        return open_model(source, revision, trust_remote_code)
+    except UnsupportedError as reason:
+        loaded = load_model(source, None, revision, trust_remote_code)
+        warnings.warn(f"{reason} Each rank has loaded it whole.", ZooWarning, stacklevel=4)
+        return loaded, None
 
 
 def _unsupported(name: str, reason: str) -> UnsupportedError:

@@ -24,6 +24,7 @@ CACHE = next(n for n in CACHE_NAMES if n in inspect.signature(transformers.Llama
 
 # The method of GenerationMixin that runs greedy search and sampling, once `generate` has prepared everything.
 SAMPLE_METHOD = "_sample"
+CRITERIA_METHOD = "_get_stopping_criteria"
 STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", SAMPLE_METHOD)
 
 # A decoder whose signature lacks these swallows them, or hands them to its loss.
@@ -42,8 +43,8 @@ LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_
 
 STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
-# transformers installs hooks to collect hidden states, and never removes them. The others come with ZeRO.
-OWN_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.", "zoo.training.")
+# transformers installs hooks to collect hidden states, and never removes them. The others come with sharding.
+OWN_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.", "zoo.")
 
 
 def attention_implementation(config: Any) -> str:
@@ -175,9 +176,16 @@ def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     return model_class._from_config(config, dtype=dtype)
 
 
-def stays_float32(model: Any, name: str) -> bool:
+def give_memory(parameter: Tensor, data: Tensor) -> None:
+    """To a parameter on the meta device, which stays the same object."""
+    real = nn.Parameter(data, parameter.requires_grad)
+    vars(real).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, real)
+
+
+def stays_float32(model: Any, name: str, dtype: torch.dtype | None = None) -> bool:
     """Whether from_pretrained exempts this weight from the model's dtype."""
-    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(model.config.dtype))
+    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(dtype or model.config.dtype))
 
 
 def may_be_missing(model: Any, name: str) -> bool:

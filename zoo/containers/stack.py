@@ -48,7 +48,15 @@ class Stack:
             return ops.linear(x, self.project_out, norm=self.final_norm, dtype=dtype)
         return ops.norm(x, self.final_norm, dtype)
 
+    @property
+    def team(self) -> ops.Team | None:
+        return self.blocks[0].attention.team
+
+    def vocab_of(self, head: ops.Linear) -> int:
+        """A head is split as the embedding is."""
+        return head.features if self.embedding.part is None else self.embedding.vocab
+
     def logits(self, x: Tensor, head: ops.Linear) -> Tensor:
-        if self.project_out is not None:
-            return ops.linear(self.hidden_state(x), head, dtype=torch.float32)
-        return ops.linear(x, head, norm=self.final_norm, dtype=torch.float32)
+        x, norm = (x, self.final_norm) if self.project_out is None else (self.hidden_state(x), None)
+        logits, part = ops.linear(x, head, norm=norm, dtype=torch.float32), self.embedding.part
+        return logits if part is None else ops.all_reduce(logits, part.team, part.first, self.embedding.vocab)

@@ -3,7 +3,7 @@
 from zoo.graph.cuda import CudaReplay, Rehearse, bucket
 from zoo.graph.pool import Pool
 from zoo.graph.replay import CpuReplay, Function, Replay
-from zoo.ops import Backend
+from zoo.ops import Backend, Team
 from zoo.ops.cpu import CpuBackend
 from zoo.ops.cuda import CudaBackend
 
@@ -23,7 +23,7 @@ def recorded_batch(backend: Backend, batch: int) -> int:
     return bucket(batch) if fills_batches(backend) else batch
 
 
-def replayable(function: Function, backend: Backend, rehearse: Rehearse, record: bool) -> Replay:
+def replayable(function: Function, backend: Backend, rehearse: Rehearse, record: bool, team: Team | None = None) -> Replay:
     if isinstance(backend, CudaBackend):
-        return CudaReplay(function, backend, rehearse, record)
+        return CudaReplay(function, backend, rehearse, record, team)
     return CpuReplay(function, backend) if record and isinstance(backend, CpuBackend) else Replay(function, backend)

@@ -1,6 +1,7 @@
 """Replay through a CUDA graph, which is trusted only once it has matched an eager run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from zoo.errors import GraphError
 from zoo.graph.replay import Function, Replay
-from zoo.ops import using
+from zoo.ops import Team, using
 from zoo.ops.cuda import CudaBackend
 
 # Sets the function's inputs to made-up values that depend on a seed, and returns the buffers that a call changes.
@@ -22,10 +23,23 @@ def bucket(batch: int) -> int:
     return 1 << (batch - 1).bit_length() if batch <= BUCKET_STEP else -(-batch // BUCKET_STEP) * BUCKET_STEP
 
 
-class CudaReplay(Replay):
-    lookahead = 1
+@contextmanager
+def _as_graph_error(team: Team | None) -> Iterator[None]:
+    """The eager step has just run, so whatever fails is the graph. If one rank gives it up, all must."""
+    try:
+        yield
+    except Exception as error:
+        if team is not None:
+            team.largest(1)
+        raise GraphError(str(error)) from error
+    if team is not None and team.largest(0)[0]:
+        raise GraphError("it failed on another rank")
 
-    def __init__(self, function: Function, backend: CudaBackend, rehearse: Rehearse, record: bool) -> None:
+
+class CudaReplay(Replay):
+    def __init__(self, function: Function, backend: CudaBackend, rehearse: Rehearse, record: bool, team: Team | None = None) -> None:
+        # Whether a step can run ahead depends on a rank's free memory, and all ranks must run the same steps.
+        self.lookahead = int(team is None)
         self._function, self._cuda = function, backend
         self._graph: Callable[[], None] | None = None
         self._stream: Any = backend.gpu.follow(None)
@@ -34,11 +48,10 @@ class CudaReplay(Replay):
         # Outside the graphs' pool, where another graph's replay would write over it.
         self._result = torch.zeros_like(self._run_eagerly())
         if record:
-            try:
+            with _as_graph_error(team):
                 self._graph = backend.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
+            with _as_graph_error(team):
                 self._check(rehearse)
-            except Exception as error:  # the eager step has just run, so whatever this is, it is the graph's
-                raise GraphError(str(error)) from error
 
     def __call__(self) -> Tensor:
         if self._graph is None:

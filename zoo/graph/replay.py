@@ -1,5 +1,7 @@
 """A function that only calls ops on fixed buffers, made cheap to call again and again."""
 
+import functools
+import itertools
 from collections.abc import Callable
 
 from torch import Tensor
@@ -32,14 +34,17 @@ class Replay:
 
 
 class CpuReplay(Replay):
-    """A list of launches, which one native call runs inside one thread team."""
+    """A list of launches, which one native call runs inside one thread team. A sum over hosts cuts it in two."""
 
     def __init__(self, function: Function, backend: CpuBackend) -> None:
-        self._run, self._recorder = backend.run, Recorder(backend)
+        self._recorder = Recorder(backend)
         with using(self._recorder):
             self._result = function()
-        self._launches = addresses(self._recorder.launches)
+        self.segments: list[Callable[[], object]] = []
+        for is_call, run in itertools.groupby(self._recorder.launches, callable):
+            self.segments += run if is_call else [functools.partial(backend.run, addresses(list(run)))]
 
     def __call__(self) -> Tensor:
-        self._run(self._launches)
+        for segment in self.segments:
+            segment()
         return self._result

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import functools
 import inspect
 import os
 from typing import Any
@@ -14,10 +15,12 @@ from zoo.errors import ArgumentError, InputError, UnsupportedError, unknown_keyw
 from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
 from zoo.inference.generate import checked_generate, fused_sample
 from zoo.inference.head import fused_head
-from zoo.inject.install import inject
+from zoo.inference.tensor_parallel import split_model
+from zoo.inject.install import inject, require_unsharded
 from zoo.inject.match import Match
 from zoo.inject.origin import has_method_from
 from zoo.inject.swap import Override, original_class
+from zoo.parallel import World, join_world
 
 DTYPE_NAMES = {
     **{str(dtype).removeprefix("torch."): dtype for dtype in ops.DTYPES},
@@ -49,7 +52,9 @@ def init_inference(
         model: A transformers model, a module that holds one, a hub name or a folder.
         dtype: float32, bfloat16 or float16. By default the model's own.
         device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
-        tp_size, tp_plan, quantize, offload: Reserved. Any value but the default is refused.
+        tp_size: The ranks that share one copy of the model. All ranks of the job make this call.
+        tp_plan: How to split a model that has no policy, in transformers' form. By default its config's.
+        quantize, offload: Reserved. Any value but the default is refused.
         graph: Record a decode step once, and replay it.
         verify: Probe the fused blocks against the original ones, and keep the original if they differ.
         strict: Raise instead of leaving something unfused.
@@ -57,23 +62,47 @@ def init_inference(
     """
     for name in unknown:
         raise unknown_keyword("init_inference", name, inspect.signature(init_inference).parameters)
-    reserved = {"tp_size": tp_size != 1, "tp_plan": tp_plan, "quantize": quantize, "offload": offload}
-    if used := [name for name, value in reserved.items() if value]:
+    if used := [name for name, value in {"quantize": quantize, "offload": offload}.items() if value]:
         raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it at its default.")
+    if tp_size != 1:
+        world = choose_world(device, model)
+        with world.together():
+            dtype = parse_dtype(dtype)
+            _check_arguments(model, revision, tp_size, tp_plan)
+        options = {"dtype": dtype, "tp_size": tp_size, "tp_plan": tp_plan, "graph": graph, "verify": verify}
+        options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
+        fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
+        return split_model(model, world, options, fuse)
     dtype, device = parse_dtype(dtype), choose_device(device, model)
-    if isinstance(model, (str, os.PathLike)):
+    _check_arguments(model, revision, tp_size, tp_plan)
+    if not isinstance(model, nn.Module):
         model, dtype = load_model(model, dtype, revision, trust_remote_code), None
-    elif not isinstance(model, nn.Module):
+    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict)
+    return model
+
+
+def _check_arguments(model: Any, revision: str | None, tp_size: Any, tp_plan: Any) -> None:
+    if type(tp_size) is not int or tp_size < 1:
+        raise InputError(f"tp_size is {tp_size!r}. Pass the number of ranks that are to share the model.")
+    if tp_plan is not None and not (isinstance(tp_plan, dict) and all(type(x) is str for pair in tp_plan.items() for x in pair)):
+        raise ArgumentError("tp_plan must be a dict such as {'layers.*.mlp.up_proj': 'colwise'}.")
+    if isinstance(model, (str, os.PathLike)):
+        return
+    if not isinstance(model, nn.Module):
         advice = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise ArgumentError(
             f"init_inference() takes a model, hub name or folder, not a {type(model).__name__}.{advice}"
         )
-    elif revision is not None:
+    if revision is not None:
         raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
     if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise InputError(f"{empty[0]} is on the meta device. Load the weights first, or pass the model's name.")
-    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict)
-    return model
+    require_unsharded(model)
+
+
+def choose_world(device: torch.device | str | int | None, model: object) -> World:
+    is_placed = isinstance(model, nn.Module) and any(p.device.type not in ("cpu", "meta") for p in model.parameters())
+    return join_world(choose_device(device, model) if is_placed or device is not None else None)
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

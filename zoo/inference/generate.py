@@ -69,7 +69,7 @@ def fused_sample(
     if rules.fit_in_a_step and not transcript.keeps_scores:
         _decode_by_replay(binding, head, rules, transcript, logits, arguments)
     else:
-        state = ops.SampleState(logits.new_zeros(len(logits), dtype=torch.int64), head.features)
+        state = ops.SampleState(logits.new_zeros(len(logits), dtype=torch.int64), binding.stack.vocab_of(head))
         decode_by_forward(Picker(binding, state, rules, transcript), logits, steps)
     if streamer is not None:
         streamer.end()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from zoo import compat
+from zoo import compat, ops
 from zoo.cache import require_cache_memory
 from zoo.containers.parts import Embedding
 from zoo.errors import ArgumentError, InputError, OutOfRangeError
@@ -163,16 +163,17 @@ def given_arguments(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[
 def _read_inputs(embedding: Embedding, ids: Any, embeds: Any, token_types: Any) -> Tensor:
     table = embedding.tokens
     if embeds is None:
-        inputs = read_ids("input_ids", ids, table)
+        inputs = read_ids("input_ids", ids, embedding)
     else:
         check_embeds(embeds, table)
         inputs = embeds.to(table.device, torch.float32).flatten(0, -2).contiguous()
     if token_types is None:
         return inputs
-    types = read_ids("token_type_ids", token_types, table)
+    types = read_ids("token_type_ids", token_types, embedding)
     if len(types) != len(inputs):
         raise Fallback("token_type_ids are broadcast over the inputs")
-    return (table[inputs] if embeds is None else inputs).float() + table[types]
+    with ops.using(ops.REFERENCE):
+        return (embedding.look_up(inputs) if embeds is None else inputs) + embedding.look_up(types)
 
 
 def check_embeds(embeds: Tensor, table: Tensor) -> None:
@@ -181,16 +182,16 @@ def check_embeds(embeds: Tensor, table: Tensor) -> None:
         raise InputError(f"inputs_embeds must be floats of width {table.shape[1]}, but it is {found}.")
 
 
-def read_ids(name: str, ids: Any, table: Tensor) -> Tensor:
+def read_ids(name: str, ids: Any, embedding: Embedding) -> Tensor:
     _require_tensor(name, ids)
     if ids.dtype not in INDEX_DTYPES:
         raise ArgumentError(f"{name} must hold int64 or int32 token ids, not {ids.dtype}.")
-    ids = ids.to(table.device, torch.int64, copy=True).flatten().contiguous()  # nobody can change it once checked
+    ids = ids.to(embedding.tokens.device, torch.int64, copy=True).flatten().contiguous()  # so it stays as checked
     lowest, highest = map(int, ids.aminmax())
-    if lowest < 0 or highest >= len(table):
+    if lowest < 0 or highest >= embedding.vocab:
         raise OutOfRangeError(
             f"{name} holds the token id {lowest if lowest < 0 else highest}, outside this model's vocabulary of "
-            f"{len(table)}. Use the model's own tokenizer, or call resize_token_embeddings after adding tokens."
+            f"{embedding.vocab}. Use the model's own tokenizer, or call resize_token_embeddings after adding tokens."
         )
     return ids
 

@@ -41,10 +41,10 @@ class Step:
                 positions=torch.zeros_like(tokens),
                 frequencies=None if frequencies is None else frequencies.clone(),
                 cache=ops.CacheView(stack.layout, rows, tokens=1, has_filler=fills_batches(backend)),
-                sampling=None if head is None else ops.SampleState(tokens, head.features),
+                sampling=None if head is None else ops.SampleState(tokens, stack.vocab_of(head)),
             )
             function = functools.partial(_run, stack, buffers, head)
-            self.run = replayable(function, backend, functools.partial(_rehearse, stack, buffers), binding.graph)
+            self.run = replayable(function, backend, functools.partial(_rehearse, stack, buffers), binding.graph, stack.team)
 
     def start(self, batch: int, positions: Tensor, length: int, tokens: Tensor | None = None) -> None:
         buffers = self.buffers
@@ -80,7 +80,7 @@ def _rehearse(stack: Stack, buffers: Buffers, seed: int) -> list[Tensor]:
     """Other tokens, positions, cache, length and padding for each seed, so that anything frozen in a graph shows."""
     embedding, rows, past = stack.embedding, len(buffers.tokens), 2 + seed
     counting = torch.arange(rows, device=stack.layout.device) + seed
-    buffers.tokens.copy_(counting * 7 % len(embedding.tokens))
+    buffers.tokens.copy_(counting * 7 % embedding.vocab)
     buffers.positions.copy_(counting if embedding.positions is None else counting % len(embedding.positions))
     cache = KVCache(stack.layout, rows, past + 1, kept=False)
     slot = cache.storage[0]

@@ -59,6 +59,8 @@ class Binding:
                 self.graph = False
                 warnings.warn(f"Decoding without CUDA graphs, which is slower: {error}.", ZooWarning, stacklevel=2)
         except KernelError as error:
+            if self.stack.team is not None:  # the other ranks have gone on
+                raise
             if self.backend is not ops.REFERENCE:
                 self.backend, self.steps = _reference_instead(error), Pool()
         return self.attempt(work)

@@ -16,6 +16,7 @@ from zoo.inject.match import Match, find_matches, join
 from zoo.inject.placement import place, unplace
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.watch import is_patched
+from zoo.parallel.layers import part_of
 
 Model = TypeVar("Model", bound=nn.Module)
 RECORD = "_zoo_record"  # on the module that the user passed
@@ -73,7 +74,6 @@ def inject(
     verify: bool,
     strict: bool,
 ) -> None:
-    require_unsharded(model)
     now, record = Record.of(model), Record.before_injection(model)
     record.backend = ops.select_backend(device).name
     waiting: dict[str, str] = {}
@@ -133,6 +133,8 @@ def require_module(model: object, function: str) -> None:
 def require_unsharded(model: nn.Module) -> None:
     if any(vars(module).get(TRAINING) and compat.is_sharded(module) for module in model.modules()):
         raise InputError("This model is sharded for training. Export it with engine.save_pretrained, and load that.")
+    if any(map(part_of, model.modules())):
+        raise InputError("This model is sharded over ranks. Call save_pretrained on all of them, and load that.")
 
 
 def _prepare(match: Match, injection: Injection) -> None:

@@ -29,6 +29,17 @@ def place(module: nn.Module, huge_pages: bool) -> None:
         return_freed_memory()
 
 
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Gives parameters on the meta device memory that is laid out as `place` wants it, so that it copies nothing."""
+    parameters = [(parameter, transposed) for parameter, transposed in _parameters(module) if parameter.is_meta]
+    sizes = [parameter.nbytes for parameter, _ in parameters]
+    arena = Arena.holding(sizes) if device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE else None
+    for parameter, transposed in parameters:
+        shape, dtype = torch.Size(reversed(parameter.shape)) if transposed else parameter.shape, parameter.dtype
+        rows = torch.empty(shape, dtype=dtype, device=device) if arena is None else arena.empty(shape, dtype)
+        compat.give_memory(parameter, rows.t() if transposed else rows)
+
+
 def unplace(module: nn.Module) -> None:
     for parameter, transposed in _parameters(module):
         if transposed:

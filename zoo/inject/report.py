@@ -19,6 +19,7 @@ from zoo.graph import can_record
 from zoo.inject.injection import Fallback, Injection, injection_of
 from zoo.inject.install import RECORD, TRAINING, require_module
 from zoo.inject.match import join
+from zoo.parallel.layers import part_of
 
 COLUMNS = ("status", "where", "what")
 
@@ -72,6 +73,8 @@ def report(model: Any) -> Report:
         if record := vars(module).get(RECORD):
             result.backend, injected = record.backend, True
             result.skipped.update((join(path, inner), reason) for inner, reason in record.skipped.items())
+        if part := part_of(module):
+            result.tp_size = part.team.size
         if injection := injection_of(module):
             _describe(result, path, module, injection)
             injected = True

@@ -29,6 +29,11 @@ def swap(module: nn.Module, overrides: tuple[Override, ...]) -> None:
     module.__class__ = _subclass(original_class(module), overrides)
 
 
+def extend(module: nn.Module, overrides: tuple[Override, ...]) -> None:
+    """Adds overrides around those that the module has."""
+    swap(module, (*vars(type(module)).get("_zoo_overrides", ()), *overrides))
+
+
 def unswap(module: nn.Module) -> None:
     module.__class__ = original_class(module)
 
@@ -42,7 +47,7 @@ def _subclass(original: Any, overrides: tuple[Override, ...]) -> type:
         return _blank, (original, overrides), self.__getstate__()
 
     members: dict[str, Any] = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"_zoo_original": original, "__reduce_ex__": reduce}
+    members |= {"_zoo_original": original, "_zoo_overrides": overrides, "__reduce_ex__": reduce}
     for name, override in overrides:
         members[name] = _method(members.get(name) or _late_bound(original, name), override)
     subclass = type(original.__name__, (original,), members)

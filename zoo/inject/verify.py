@@ -129,7 +129,7 @@ def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[T
     embedding, device = stack.embedding, stack.layout.device
     tokens = min(TOKENS, embedding.position_limit)
     generator = torch.Generator().manual_seed(0)  # the user's random stream is left alone
-    ids = torch.randint(len(embedding.tokens), (BATCH, tokens), generator=generator, device="cpu").to(device)
+    ids = torch.randint(embedding.vocab, (BATCH, tokens), generator=generator, device="cpu").to(device)
     mask = torch.ones_like(ids, dtype=torch.bool)
     mask[1, : min(PADDING, tokens - 1)] = False
     indices, extra = torch.arange(tokens, device=device), {}

@@ -1,9 +1,10 @@
 """The fused ops. Native code knows these, and never an architecture."""
 
 from zoo.ops.abi import DTYPES
-from zoo.ops.backends import REFERENCE, Backend, select_backend, using
-from zoo.ops.fused import advance, attention, embed, linear, norm, qkv, rope_table, sample
+from zoo.ops.backends import REFERENCE, Backend, select_backend, summing_backend, using
+from zoo.ops.fused import advance, all_reduce, attention, embed, linear, norm, qkv, rope_table, sample
 from zoo.ops.state import CacheLayout, CacheView, SampleSettings, SampleState
+from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
 
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
     "SampleSettings",
     "SampleState",
     "Scoring",
+    "Team",
     "advance",
+    "all_reduce",
     "attention",
     "embed",
     "linear",
@@ -29,5 +32,6 @@ __all__ = [
     "rope_table",
     "sample",
     "select_backend",
+    "summing_backend",
     "using",
 ]

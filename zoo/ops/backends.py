@@ -16,6 +16,7 @@ from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.native import NativeBackend
 from zoo.ops.reference import ReferenceBackend
+from zoo.ops.team import Team
 
 Backend = ReferenceBackend | NativeBackend
 
@@ -61,6 +62,12 @@ def select_backend(device: torch.device) -> Backend:
             raise InputError(f"ZOO_BACKEND is {forced!r}, but {reason}.") from None
         warnings.warn(f"Running on the slower reference back end: {reason}.", ZooWarning, stacklevel=2)
         return REFERENCE
+
+
+def summing_backend(team: Team, device: torch.device) -> Backend:
+    """For a sum outside of fused code."""
+    has_kernels = device.type == "cpu" and team.mailboxes is not None and usable_isas()
+    return cpu_backend(usable_isas()[0]) if has_kernels else REFERENCE
 
 
 def _select_cpu() -> CpuBackend:

@@ -12,15 +12,16 @@ from zoo.errors import InputError
 from zoo.ops.abi import DTYPES
 from zoo.ops.backends import active
 from zoo.ops.state import CacheView, SampleState, check_tensor
+from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
 
 
-def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None) -> Tensor:
-    """table[ids] + residual, in float32."""
+def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None, first: int = 0) -> Tensor:
+    """table[ids - first] + residual, in float32. An id outside the table is another rank's, and gets zeros."""
     _check_matrix("the embedding table", table)
     check_tensor("ids", ids, (ids.numel(),), torch.int64, table.device)
     check_tensor("the residual", residual, (ids.numel(), table.shape[1]), torch.float32, table.device)
-    return active.get().embed(ids, table, residual)
+    return active.get().embed(ids, table, residual, first)
 
 
 def norm(x: Tensor, norm: Norm | None, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -95,6 +96,17 @@ def advance(positions: Tensor, cache: CacheView) -> None:
     """Moves a decode step on by one token. Before the next step, the caller must see to it that the cache has room."""
     check_tensor("positions", positions, (cache.batch,), torch.int64, cache.layout.device)
     active.get().advance(positions, cache)
+
+
+def all_reduce(x: Tensor, team: Team | None, first: int = 0, total: int | None = None) -> Tensor:
+    """The sum over the ranks, bit for bit the same on each. `x` may be the columns from `first` on, of `total`."""
+    if team is None:
+        return x
+    _check_matrix("a rank's part", x)
+    check_tensor("a rank's part", x, x.shape, torch.float32, x.device)
+    if not 0 <= first <= (total := total or x.shape[1]) - x.shape[1]:
+        raise InputError(f"{x.shape[1]} columns from {first} on do not fit in {total}.")
+    return active.get().all_reduce(x, team, first, total)
 
 
 def _check_matrix(name: str, x: Tensor) -> None:

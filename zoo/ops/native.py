@@ -1,6 +1,8 @@
 """Turns op calls into the structs of `ops.h`. A subclass decides how a struct is launched."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from ctypes import Structure
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from zoo.ops.abi import DTYPES, abi
 from zoo.ops.state import CacheView, SampleState
+from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
 
 
@@ -29,10 +32,11 @@ class NativeBackend(ABC):
     def empty(self, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return like.new_empty(rows, width, dtype=dtype)
 
-    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int) -> Tensor:
         rows, width = ids.shape[0], table.shape[1]
         out = self.empty(table, rows, width, torch.float32)
         args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, width=width, dtype=DTYPES[table.dtype])
+        args.first, args.count = first, len(table)
         self._launch(args, ids=ids, table=table, residual=residual, out=out)
         return out
 
@@ -95,6 +99,19 @@ class NativeBackend(ABC):
 
     def advance(self, positions: Tensor, cache: CacheView) -> None:
         self._launch(abi.AdvanceArgs(op=abi.OP_ADVANCE, batch=cache.batch), positions=positions, cache=cache.state)
+
+    def all_reduce(self, x: Tensor, team: Team, first: int, total: int) -> Tensor:
+        out = self.empty(x, len(x), total, torch.float32)
+        if self.name == "cpu" and team.mailboxes is not None:
+            args = abi.ExchangeArgs(abi.OP_EXCHANGE, team.packed(), None, *x.shape, first, total)
+            self._launch(args, input=x, out=out)
+        else:
+            self.call_library(functools.partial(team.sum_into, out.detach(), x.detach(), first))
+        return out
+
+    def call_library(self, function: Callable[[], object]) -> None:
+        """In its turn among the launches."""
+        function()
 
     def _launch(self, args: Structure, **tensors: Tensor | None) -> None:
         for field, tensor in tensors.items():

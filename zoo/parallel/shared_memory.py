@@ -28,21 +28,10 @@ class SharedMemory:
     @classmethod
     def connect(cls, group: dist.ProcessGroup) -> "SharedMemory | None":
         """Collective. None on all ranks if one is on another host, or there is no room."""
-        names, size, memory = [f"zoo-{uuid.uuid4().hex}"], 2 * group.size() * SLOT_BYTES, None
-        dist.broadcast_object_list(names, group=group, group_src=0, device=torch.device("cpu"))
-        path = FOLDER / names[0]
-        try:
-            if group.rank() == 0:
-                with suppress(OSError, AttributeError), open(path, "xb", opener=_private) as file:
-                    os.posix_fallocate(file.fileno(), 0, size)  # or a full folder would be a bus error later
-            _all_agree(True, group)
-            with suppress(OSError, ValueError), open(path, "r+b") as file:
-                memory = mmap.mmap(file.fileno(), size)
-            return cls(group, memory) if _all_agree(memory is not None, group) and memory is not None else None
-        finally:
-            if group.rank() == 0:
-                with suppress(OSError):
-                    path.unlink()
+        if (shared := share_file(group, 2 * group.size() * SLOT_BYTES)) is None:
+            return None
+        os.close(shared[0])
+        return cls(group, shared[1])
 
     def all_gather(self, out: Tensor, mine: Tensor) -> None:
         """`mine` may be this rank's part of `out`."""
@@ -70,6 +59,29 @@ class SharedMemory:
         for first in range(0, len(like), step):
             self._slots.reverse()
             yield slice(first, first + step), self._slots[0].view(like.dtype)
+
+
+def share_file(group: dist.ProcessGroup, size: int) -> tuple[int, mmap.mmap] | None:
+    """Collective. A descriptor and the memory of a file of zeros, which is unlinked once all ranks have it open."""
+    names, shared = [f"zoo-{uuid.uuid4().hex}"], None
+    dist.broadcast_object_list(names, group=group, group_src=0, device=torch.device("cpu"))
+    path = FOLDER / names[0]
+    try:
+        if group.rank() == 0:
+            with suppress(OSError, AttributeError), open(path, "xb", opener=_private) as file:
+                os.posix_fallocate(file.fileno(), 0, size)  # or a full folder would be a bus error later
+        _all_agree(True, group)
+        with suppress(OSError, ValueError), open(path, "r+b") as file:
+            memory = mmap.mmap(file.fileno(), size)
+            shared = os.dup(file.fileno()), memory
+        if _all_agree(shared is not None, group):
+            return shared
+        if shared is not None:
+            os.close(shared[0])
+        return None
+    finally:
+        with suppress(OSError):  # every rank tries, as rank 0 may be the one that died
+            path.unlink()
 
 
 def _private(path: str, flags: int) -> int:

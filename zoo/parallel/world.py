@@ -49,6 +49,16 @@ class World:
                 dist.all_gather_object(values, value, self._host_group())
         return values
 
+    def require_same(self, mine: dict[str, Any]) -> None:
+        """Raises on all ranks, naming an entry in which one differs from rank 0."""
+        first, *others = self.gather(mine)
+        for rank, other in enumerate(others, 1):
+            for name in sorted(name for name in first | other if first.get(name) != other.get(name)):
+                raise InputError(
+                    f"Ranks 0 and {rank} differ in {name}: {first.get(name)} and {other.get(name)}. "
+                    "Pass the same model and settings on every rank."
+                )
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any rank, it raises on all. Nothing in it may skip a collective by raising."""
@@ -78,7 +88,7 @@ class World:
         if shard_size < 1 or self.size % shard_size:
             raise InputError(f"{self.size} ranks do not split into groups of {shard_size}. Use a divisor of that.")
         self._need_default_group()
-        return self._cached((self.device.type, shard_size), lambda: self._new_mesh(shard_size))
+        return self.cached((self.device.type, shard_size), lambda: self._new_mesh(shard_size))
 
     def _new_mesh(self, shard_size: int) -> DeviceMesh:
         # The groups that DeviceMesh makes by itself have torch's default time-out.
@@ -108,13 +118,13 @@ class World:
 
     def _host_group(self) -> dist.ProcessGroup:
         # Not the default group, which may lack a CPU back end or have another time-out.
-        return self._cached("host", self.new_host_group)
+        return self.cached("host", self.new_host_group)
 
     def _need_default_group(self) -> None:
         if self.size == 1 and not dist.is_initialized():
             startup.start_group(0, 1, dist.HashStore())
 
-    def _cached(self, key: Any, make: Callable[[], T]) -> T:
+    def cached(self, key: Any, make: Callable[[], T]) -> T:
         if not dist.is_initialized():
             raise DistributedError("The process group was destroyed. Call destroy_process_group after training.")
         cache = _shared.setdefault(dist.group.WORLD, {})
@@ -133,4 +143,4 @@ def join_world(device: torch.device | None = None) -> World:
         with failures.guard(place.rank, startup.timeout()):
             startup.start_group(place.rank, place.size)
     world, host = World(dist.get_rank(), dist.get_world_size(), 1, device), socket.gethostname()
-    return replace(world, local_size=world._cached("hosts", lambda: world.gather(host)).count(host))
+    return replace(world, local_size=world.cached("hosts", lambda: world.gather(host)).count(host))

@@ -11,6 +11,7 @@ from zoo import compat, ops
 from zoo.containers import Container, Stack
 from zoo.containers.parts import MLP, Attention, Embedding
 from zoo.errors import UnsupportedError
+from zoo.parallel.layers import part_of
 from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, StackWeights
 from zoo.policies.reader import Reader
 
@@ -73,6 +74,7 @@ def build_stack(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
         positions=optional(reader.table, names.positions),
         position_offset=names.position_offset,
         norm=optional(reader.norm, names.embed_norm),
+        part=part_of(reader.find(names.tokens)),
     )
     rotary = optional(reader.rotary, names.rotary, blocks[0].attention.head_dim, tokens.device)
     final_norm, project_out = optional(reader.norm, names.final_norm), optional(reader.linear, names.project_out)
@@ -87,6 +89,8 @@ def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch
             raise UnsupportedError(f"{reader.prefix}{path} has causal attention turned off")
         if getattr(module, "layer_idx", None) not in (None, layer):
             raise UnsupportedError(f"{reader.prefix}{path} has layer_idx {module.layer_idx}; renumber the blocks")
+    part = part_of(reader.find(names.attn_out))
+    team, spec = (None, spec) if part is None else (part.team, spec.for_rank(part.team.rank, part.team.size))
     slopes = spec.alibi_slopes
     scoring = ops.Scoring(
         scale=float(spec.scale),
@@ -99,9 +103,9 @@ def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch
         up, gate = reader.linear(names.mlp_in), None
     return policy.container(
         attn_norm=reader.norm(names.attn_norm),
-        attention=Attention(layer, spec.head_dim, reader.qkv(names.qkv, spec), scoring, reader.linear(names.attn_out)),
+        attention=Attention(layer, spec.head_dim, reader.qkv(names.qkv, spec), scoring, reader.linear(names.attn_out), team),
         mlp_norm=reader.norm(names.mlp_norm),
-        mlp=MLP(up, gate, reader.activation(names.activation), reader.linear(names.mlp_out)),
+        mlp=MLP(up, gate, reader.activation(names.activation), reader.linear(names.mlp_out), team),
         **policy.container_options(reader.module),
     )
 

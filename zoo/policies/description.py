@@ -1,6 +1,8 @@
 """The words in which a policy describes an architecture. Each string is the path of a submodule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from zoo.parallel.split import head_spans
 
 
 @dataclass(frozen=True)
@@ -78,3 +80,8 @@ class AttentionSpec:
     head_dim: int
     scale: float
     alibi_slopes: tuple[float, ...] | None = None
+
+    def for_rank(self, rank: int, size: int) -> "AttentionSpec":
+        queries, keys = (range(*span) for span in head_spans(self.heads, self.kv_heads, size)[rank])
+        slopes = self.alibi_slopes and self.alibi_slopes[queries.start : queries.stop]
+        return replace(self, heads=len(queries), kv_heads=len(keys), alibi_slopes=slopes)

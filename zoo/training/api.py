@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat
-from zoo.checkpoint import StoredWeights, load_model, open_model
+from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning, unknown_keyword
-from zoo.inference.api import choose_device
+from zoo.inference.api import choose_world
 from zoo.inject.install import RECORD, TRAINING, revert
 from zoo.inject.report import Report
+from zoo.inject.undo import undone_on_error
 from zoo.ops.training import Kernels
 from zoo.parallel import World, join_world
+from zoo.parallel.layers import part_of
 from zoo.training import masters
 from zoo.training.config import OVERRIDES, Settings, read_settings
 from zoo.training.engine import Engine
@@ -62,15 +64,14 @@ def init_training(
         raise unknown_keyword("init_training", name, (*inspect.signature(init_training).parameters, *OVERRIDES))
     if used := [name for name in RESERVED if overrides.pop(name, None) not in (None, 1)]:
         raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it out.")
-    is_placed = isinstance(model, nn.Module) and any(p.device.type not in ("cpu", "meta") for p in model.parameters())
-    world = join_world(choose_device(device, model) if is_placed or device is not None else None)
+    world = choose_world(device, model)
     with world.together():
         settings = read_settings(config, overrides, world.size)
         model, stored = _open(model, revision, trust_remote_code)
     if settings.hints and world.rank == 0:
         message = f"These config keys are tuning hints, and have no effect in zoo: {', '.join(settings.hints)}."
         warnings.warn(message, stacklevel=2)
-    with masters.undone_on_error(model), world.guard():
+    with undone_on_error(model), world.guard():
         with world.together():
             earlier = _release(model)
             masters.check_parameters(model, is_empty=stored is not None)
@@ -106,17 +107,12 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
     if isinstance(model, nn.Module):
         if revision is not None:
             raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
-        if any(map(compat.is_sharded, model.modules())):
+        if any(compat.is_sharded(module) or part_of(module) for module in model.modules()):
             raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
         return model, None
     if not isinstance(model, (str, os.PathLike)):
         raise ArgumentError(f"init_training() takes a torch module, hub name or folder, not a {type(model).__name__}.")
-    try:
-        return open_model(model, revision, trust_remote_code)
-    except UnsupportedError as reason:
-        loaded = load_model(model, None, revision, trust_remote_code)
-        warnings.warn(f"{reason} Each rank has loaded it whole.", ZooWarning, stacklevel=3)
-        return loaded, None
+    return open_or_load(model, revision, trust_remote_code)
 
 
 def _release(model: nn.Module) -> dict[str, torch.dtype]:
@@ -131,13 +127,7 @@ def _require_alike(model: nn.Module, settings: Settings, dtype: torch.dtype, wor
     """Ranks that differ here would wait for each other for ever."""
     mine = {f"the parameter {name}": (tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()}
     mine |= {f"the buffer {name}": (tuple(b.shape), b.dtype) for name, b in model.named_buffers()}  # type: ignore[misc]
-    first, *others = world.gather(mine | vars(settings) | {"dtype": dtype})
-    for rank, other in enumerate(others, 1):
-        for name in sorted(name for name in first | other if first.get(name) != other.get(name)):
-            raise InputError(
-                f"Ranks 0 and {rank} differ in {name}: {first.get(name)} and {other.get(name)}. "
-                "Pass the same model and settings on every rank."
-            )
+    world.require_same(mine | vars(settings) | {"dtype": dtype})
 
 
 def _fuse(

@@ -75,14 +75,6 @@ class Barrier {
  private:
   static constexpr i64 PATIENCE = 1000;
 
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-
   alignas(CACHE_LINE) std::atomic<i64> arrived_{0};
   std::atomic<i64> round_{0};
 };
@@ -106,6 +98,7 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_SELF_ATTENTION: return run(*(const SelfAttentionArgs*)args, worker);
     case OP_CROSS_ENTROPY: return run(*(const CrossEntropyArgs*)args, worker);
     case OP_SQUARES: return run(*(const SquaresArgs*)args, worker);
+    case OP_EXCHANGE: return run(*(const ExchangeArgs*)args, worker);
     case OP_ADAM: return run(*(const AdamArgs*)args, worker);
   }
 }
@@ -140,10 +133,10 @@ float* Worker::scratch(i64 floats) const {
   return (float*)memory.get();
 }
 
-// Returns 0, or 1 if a thread ran out of memory.
+// Returns a RunStatus, and above its lowest byte the rank that it is about.
 ZOO_EXPORT i64 zoo_run(const void* const* ops, i64 count, i64 threads) {
   Barrier barrier;
-  std::atomic<bool> failed{false};
+  std::atomic<i64> failed{RUN_DONE};
   in_team(threads, [&](const Worker& worker) {
     ReadAhead ahead;
     for (i64 i = 0; i < count; i++) {
@@ -156,7 +149,9 @@ ZOO_EXPORT i64 zoo_run(const void* const* ops, i64 count, i64 threads) {
       try {
         if (!failed.load(std::memory_order_relaxed)) dispatch(ops[i], worker);
       } catch (const std::bad_alloc&) {
-        failed = true;
+        failed = RUN_NO_MEMORY;
+      } catch (const LostRank& lost) {
+        failed = lost.status | lost.rank << 8;
       }
     }
   });

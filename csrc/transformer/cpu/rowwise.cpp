@@ -7,9 +7,10 @@ namespace zoo {
 void run(const EmbedArgs& args, const Worker& worker) {
   const auto [begin, end] = worker.share(args.rows);
   for (i64 row = begin; row < end; row++) {
+    const i64 id = args.ids[row] - args.first;
     for (i64 i = 0; i < args.width; i += LANES) {
       const i64 at = row * args.width + i, left = args.width - i;
-      Vec x = load_as(args.dtype, args.table, args.ids[row] * args.width + i, left);
+      Vec x = id >= 0 && id < args.count ? load_as(args.dtype, args.table, id * args.width + i, left) : Vec{};
       if (args.residual) x += load(args.residual + at, left);
       store(args.out + at, x, left);
     }

@@ -13,6 +13,18 @@ struct Range {
 
 inline Range split(i64 count, i64 parts, i64 part) { return {count * part / parts, count * (part + 1) / parts}; }
 
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+struct LostRank {
+  i64 status, rank;
+};
+
 // The items that one thread has yet to start. Empty between ops.
 struct alignas(CACHE_LINE) Backlog {
   struct alignas(8) Items {  // or Clang calls libatomic
@@ -89,5 +101,6 @@ void run(const SelfAttentionArgs&, const Worker&);
 void run(const CrossEntropyArgs&, const Worker&);
 void run(const SquaresArgs&, const Worker&);
 void run(const AdamArgs&, const Worker&);
+void run(const ExchangeArgs&, const Worker&);  // throws LostRank
 
 }  // namespace zoo

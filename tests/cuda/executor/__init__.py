@@ -38,6 +38,13 @@ class Executor:
             self.launched.append(launch.kernel)
             self._run(launch, kernel, frozen)
 
+    def enqueue(self, function):
+        """gloo stands in for NCCL, whose collectives a graph captures."""
+        if capture := getattr(self._local, "capture", None):
+            capture.add_node(function)
+        else:
+            function()
+
     def capture(self, function):
         capture = self._local.capture = Capture()
         try:

@@ -39,6 +39,9 @@ class Capture(TorchDispatchMode):
         self.launches.append(launch)
         self._nodes.append(run)
 
+    def add_node(self, run):
+        self._nodes.append(run)
+
     def replay(self):
         # On a GPU other graphs of the pool write over all that was allocated during the capture.
         with torch.inference_mode():

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from zoo import ops
+from zoo.containers.parts.mlp import add_projection
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,9 @@ class Attention:
     qkv: ops.QKV
     scoring: ops.Scoring
     out: ops.Linear
+    team: ops.Team | None = None  # the ranks that hold the other heads
 
     def __call__(self, x: Tensor, context: Context, *, residual: Tensor, norm: ops.Norm | None = None) -> Tensor:
         query = ops.qkv(x, self.qkv, context.cache, self.layer, norm=norm, rope=context.rope)
         attended = ops.attention(query, self.scoring, context.cache, self.layer)
-        return ops.linear(attended, self.out, residual=residual)
+        return add_projection(attended, self.out, residual, self.team)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo import ops
+from zoo.parallel.layers import Part
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,16 @@ class Embedding:
     positions: Tensor | None
     position_offset: int  # the row of `positions` that holds position 0
     norm: ops.Norm | None
+    part: Part | None = None  # if `tokens` are only this rank's rows
+
+    @property
+    def vocab(self) -> int:
+        return len(self.tokens) if self.part is None else self.part.split.length
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        if self.part is None:
+            return ops.embed(ids, self.tokens)
+        return ops.all_reduce(ops.embed(ids, self.tokens, first=self.part.first), self.part.team)
 
     @cached_property
     def position_limit(self) -> int:
@@ -23,7 +34,7 @@ class Embedding:
 
     def __call__(self, inputs: Tensor, position_rows: Tensor) -> Tensor:
         """`inputs` are token ids, or their embeddings in float32."""
-        x = inputs if inputs.is_floating_point() else ops.embed(inputs, self.tokens)
+        x = inputs if inputs.is_floating_point() else self.look_up(inputs)
         if self.project is not None:
             x = ops.linear(x, self.project)
         if self.positions is not None:

@@ -2,14 +2,17 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo.errors import OutOfMemoryError
+from zoo.ops.abi import abi
 from zoo.ops.cpu.library import has_feature, load
 from zoo.ops.native import NativeBackend
+from zoo.ops.team import lost_rank
 
 MIN_LIBRARY_ROWS = 32
 
@@ -35,8 +38,11 @@ class CpuBackend(NativeBackend):
         self.run(addresses([args]))
 
     def run(self, ops: "ctypes.Array[ctypes.c_void_p]") -> None:
-        if self.library.zoo_run(ops, len(ops), torch.get_num_threads()):
+        rank, status = divmod(self.library.zoo_run(ops, len(ops), torch.get_num_threads()), 256)
+        if status == abi.RUN_NO_MEMORY:
             raise OutOfMemoryError("A CPU kernel could not allocate its working memory. Free some, and call again.")
+        if status != abi.RUN_DONE:
+            raise lost_rank(rank, status)
 
     def threads(self) -> int:
         return int(self.library.zoo_team_size(torch.get_num_threads()))
@@ -49,7 +55,7 @@ class Recorder(NativeBackend):
 
     def __init__(self, backend: CpuBackend) -> None:
         self.detail = backend.detail
-        self.launches: list[ctypes.Structure] = []
+        self.launches: list[Any] = []  # structs, and now and then a call of a library
         self.tensors: list[Tensor | None] = []
         self._buffers: list[tuple[Tensor, weakref.ref[Tensor]]] = []
 
@@ -74,6 +80,9 @@ class Recorder(NativeBackend):
 
     def launch(self, args: ctypes.Structure) -> None:
         self.launches.append(args)
+
+    def call_library(self, function: Callable[[], object]) -> None:
+        self.launches.append(function)
 
 
 def addresses(launches: Sequence[ctypes.Structure]) -> "ctypes.Array[ctypes.c_void_p]":

@@ -1,6 +1,6 @@
 """The back end that runs the CUDA kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,9 @@ class CudaBackend(NativeBackend):
         for launch in [training_plan(args)] if training_plan else plan(args, self.gpu.card, allocate):
             self.gpu.launch(launch, args)
 
+    def call_library(self, function: Callable[[], object]) -> None:
+        self.gpu.enqueue(function)
+
     @contextmanager
     def for_step(self) -> Iterator["CudaBackend"]:
         """A back end for code in which only ops read the results of ops, until the block ends."""
@@ -75,6 +78,10 @@ class NormFolding(CudaBackend):
             self._held = args
         else:
             super().launch(args)
+
+    def call_library(self, function: Callable[[], object]) -> None:
+        self.flush()
+        super().call_library(function)
 
     def flush(self) -> None:
         held, self._held = self._held, None

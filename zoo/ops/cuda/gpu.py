@@ -53,6 +53,10 @@ class Gpu:
         with self._in_context():
             self._call("cuLaunchKernel", self._function(launch.kernel), *shape, stream, ctypes.addressof(parameters), 0)
 
+    def enqueue(self, function: Callable[[], object]) -> None:
+        """Runs calls of torch that only queue work on the current stream, so that a capture takes them in."""
+        function()
+
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Records what `function` launches, without running it, and returns a call that replays that."""
         with _capturing, torch.cuda.device(self.device), _without_collection():

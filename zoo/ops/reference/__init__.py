@@ -10,6 +10,7 @@ from torch import Tensor
 from zoo.ops.reference.attention import attend
 from zoo.ops.reference.sampling import sample
 from zoo.ops.state import CacheView, SampleState
+from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -47,9 +48,13 @@ class ReferenceBackend:
     name = "reference"
     detail = "plain PyTorch"
 
-    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
-        rows = table[ids].float()
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int) -> Tensor:
+        own = (ids - first).clamp(0, len(table) - 1)
+        rows = table[own].float().masked_fill((own != ids - first)[:, None], 0)
         return rows if residual is None else rows + residual
+
+    def all_reduce(self, x: Tensor, team: Team, first: int, total: int) -> Tensor:
+        return team.sum_into(x.new_empty(len(x), total), x, first)
 
     def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         return normed(x, norm).to(dtype)

@@ -84,10 +84,10 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
     _check_boundaries(given, sequences)
 
     if embeds is None:
-        embeds = _look_up(ends.lookup, request.read_ids("input_ids", ids, table).view(batch, tokens))
+        embeds = _look_up(ends.lookup, request.read_ids("input_ids", ids, ends.embedding).view(batch, tokens))
     request.check_embeds(embeds, table)
     if token_types is not None:
-        types = request.read_ids("token_type_ids", token_types, table)
+        types = request.read_ids("token_type_ids", token_types, ends.embedding)
         embeds = embeds.reshape(batch, tokens, -1) + ends.lookup(types.view(-1, token_types.shape[-1]))
     rope = None
     if rotary := stack.rotary(device):

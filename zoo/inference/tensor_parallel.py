@@ -1,0 +1,134 @@
+"""Splits a model over ranks: all of them agree, plan, take their parts, and probe."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from zoo import compat, ops
+from zoo.checkpoint import StoredWeights, open_or_load
+from zoo.errors import InputError, UnsupportedError, ZooWarning
+from zoo.inference import lockstep
+from zoo.inject.install import RECORD, revert
+from zoo.inject.match import find_matches
+from zoo.inject.placement import allocate
+from zoo.inject.swap import extend
+from zoo.inject.undo import undone_on_error
+from zoo.parallel import World
+from zoo.parallel.layers import Part, attach, part_of
+from zoo.parallel.teams import join_team
+from zoo.policies.decoder import count_blocks
+from zoo.policies.reader import Reader
+from zoo.policies.sharding import ShardPlan, add_policy, plan_by_styles
+
+PROBE_TOKENS = 8
+
+
+def split_model(model: Any, world: World, options: dict[str, Any], inject: Callable[..., None]) -> nn.Module:
+    """`options` are those of `init_inference`. `inject` fuses what is on this rank."""
+    with world.together():
+        backend = ops.select_backend(world.device)
+    # Other kernels would round otherwise, and pick other tokens now and then.
+    world.require_same(options | {"the back end": backend.detail if backend.name == "cpu" else backend.name})
+    team, stored = join_team(world, options["tp_size"]), None
+    with world.together():
+        if isinstance(model, (str, os.PathLike)):
+            model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
+        described = _describe(model, stored)
+    world.require_same(described)
+    with undone_on_error(model):
+        with world.together():
+            if any(RECORD in vars(module) for module in model.modules()):
+                revert(model)
+            plan, is_fused = _plan(model, options["tp_plan"], team.size)
+            _take_parts(model, plan, team, stored, options["dtype"], world)
+        with world.together(), team.call("init_inference", str), warnings.catch_warnings():
+            if not is_fused and (world.rank or options["tp_plan"]):
+                warnings.simplefilter("ignore", ZooWarning)
+            try:
+                inject(model, dtype=None if stored else options["dtype"], strict=is_fused or options["strict"])
+            except UnsupportedError as error:
+                advice = "A split model must pass, so use tp_size=1."
+                raise UnsupportedError(f"{str(error).partition(' Pass strict')[0]} {advice}" if is_fused else str(error)) from error
+            _keep_features_local(model, plan, world.device)
+        vars(model)[lockstep.TEAM] = team
+        extend(model, lockstep.overrides_for(model))
+    return model
+
+
+def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
+    def sample(name: str, parameter: Tensor) -> Tensor:
+        rows = next(stored.tensors[name].pieces(0, 1)) if stored and parameter.is_meta else parameter.detach()
+        return torch.atleast_1d(rows)[:1]
+
+    described = {
+        f"the weight {name}": (tuple(p.shape), p.dtype, lockstep.digest(sample(name, p)).split()[-1] if p.numel() else None)
+        for name, p in model.named_parameters()
+    }
+    if isinstance(model, PreTrainedModel):
+        described |= {f"config.{name}": repr(value) for name, value in model.config.to_dict().items() if name[0] != "_"}
+        described["the attention implementation"] = compat.attention_implementation(model.config)
+    return described
+
+
+def _plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> tuple[ShardPlan, bool]:
+    """And whether it is a policy's."""
+    plan, matches = ShardPlan(size), list(find_matches(model, {}))
+    try:
+        policies = [match.policy(match.backbone.config) for match in matches]
+        for match, policy in zip(matches, policies, strict=True):
+            count_blocks(policy, Reader(match.backbone))
+    except UnsupportedError:
+        matches = []
+    if not matches:
+        return plan_by_styles(model, styles, size), False
+    if styles is not None:
+        raise InputError(f"{matches[0].policy.__name__} splits this model, and fuses it. Leave tp_plan out.")
+    for match, policy in zip(matches, policies, strict=True):
+        add_policy(plan, policy, match.backbone, None if match.nested else match.root)
+    return plan, True
+
+
+def _take_parts(
+    model: nn.Module, plan: ShardPlan, team: ops.Team, stored: StoredWeights | None, dtype: torch.dtype | None, world: World
+) -> None:
+    splits = plan.parameters(model)
+    for name, parameter in model.named_parameters():
+        data = splits[name].take(parameter.data, team.rank) if name in splits else parameter.data
+        casts = stored and dtype and data.is_floating_point() and not compat.stays_float32(model, name, dtype)
+        parameter.grad, parameter.data = None, data.to(dtype) if casts else data
+    if stored is not None:
+        allocate(model, world.device)
+        stored.fill(model, world.device, splits, team.rank, progress=world.rank == 0)
+        model.config.dtype = dtype or model.config.dtype
+    for layer, (role, split) in plan.layers.items():
+        attach(layer, Part(team, role, split))
+
+
+@torch.no_grad()
+def _keep_features_local(model: Any, plan: ShardPlan, device: torch.device) -> None:
+    """A layer that gathers its features is right in any model. Each kind of chain does without if that gives the same."""
+    if not (isinstance(model, PreTrainedModel) and plan.chains) or model.main_input_name != "input_ids":
+        return
+    ids = torch.arange(3, 3 + 2 * PROBE_TOKENS, device=device).view(2, -1) % model.config.get_text_config().vocab_size
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
+    try:
+        expected = model(**inputs)[0]
+    except Exception as error:
+        raise UnsupportedError(f"Split by this plan, the model does not run ({error}). Pass another tp_plan.") from error
+    allowed = max(1e-4, 4 * torch.finfo(expected.dtype).eps) * expected.float().norm()
+    for chain in plan.chains.values():
+        parts = list(filter(None, map(part_of, chain)))
+        for part in parts:
+            part.is_local = True
+        try:
+            is_same = bool(torch.dist(model(**inputs)[0].float(), expected.float()) <= allowed)
+        except RuntimeError:  # on all ranks alike, as a chain is split evenly
+            is_same = False
+        is_same = not parts[0].team.largest(not is_same)[0]
+        for part in parts:
+            part.is_local = is_same

@@ -1,0 +1,95 @@
+"""Hooks that make a layer which holds a part of its weight give whole results.
+
+So a split model's original code still runs, for the probe and for calls that cannot be fused. Fused code passes
+them by, and leaves the heads and the MLP's features where they are.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from zoo import ops
+from zoo.errors import OutOfRangeError, UnsupportedError
+from zoo.parallel.split import Split
+
+PART = "_zoo_part"  # on a split layer
+# What is split: a linear layer's outputs or its inputs, or the rows of an embedding.
+Role = Literal["outputs", "inputs", "table"]
+
+
+@dataclass(eq=False)
+class Part:
+    team: ops.Team
+    role: Role
+    split: Split  # of the weight
+    is_local: bool = False  # the features between two split layers stay on their rank
+
+    @property
+    def first(self) -> int:
+        return self.split.spans[self.team.rank][0][0]
+
+    def total(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            raise UnsupportedError("A model that init_inference has split takes no gradients. Use torch.no_grad().")
+        if x.dtype not in ops.DTYPES or not x.numel():
+            return self.team.sum_into(torch.empty_like(x, memory_format=torch.contiguous_format), x)
+        with ops.using(ops.summing_backend(self.team, x.device)):
+            return ops.all_reduce(x.reshape(1, -1).float().contiguous(), self.team).view(x.shape).to(x.dtype)
+
+    def after_outputs(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if self.is_local:
+            return output
+        whole = output.new_zeros(*output.shape[:-1], self.split.length)  # a sum of parts and zeros is exact
+        for offset, (start, stop) in self.split.owned(self.team.rank):
+            whole[..., start:stop] = output[..., offset : offset + stop - start]
+        return self.total(whole)
+
+    def before_inputs(self, layer: nn.Module, args: Any) -> Any:
+        if self.is_local:
+            return args
+        return torch.cat([args[0][..., a:b] for a, b in self.split.spans[self.team.rank]], -1), *args[1:]
+
+    def after_inputs(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.total(output)
+
+    def before_table(self, layer: Any, args: Any) -> Any:
+        ids, rows = args[0] - self.first, len(layer.weight)
+        if (outside := args[0][(args[0] < 0) | (args[0] >= self.split.length)]).numel():
+            raise OutOfRangeError(f"The token id {int(outside[0])} is outside the vocabulary of {self.split.length}.")
+        self._is_own = (ids >= 0) & (ids < rows)
+        return ids.clamp(0, rows - 1), *args[1:]
+
+    def after_table(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.total(output.masked_fill(~self._is_own[..., None], 0))
+
+
+def part_of(layer: nn.Module) -> Part | None:
+    return vars(layer).get(PART)
+
+
+def splits_of(layer: nn.Module, role: Role, weight: Split) -> dict[str, Split]:
+    """By the name of the layer's parameter."""
+    bias = Split(None) if role == "inputs" else Split(0, weight.spans)
+    return {"weight": weight} | ({} if getattr(layer, "bias", None) is None else {"bias": bias})
+
+
+def split_parameters(model: nn.Module) -> dict[int, tuple[ops.Team, Split]]:
+    """By the parameter's id."""
+    parts = [(layer, part) for layer in model.modules() if (part := part_of(layer))]
+    return {
+        id(getattr(layer, name)): (part.team, split)
+        for layer, part in parts
+        for name, split in splits_of(layer, part.role, part.split).items()
+    }
+
+
+def attach(layer: Any, part: Part) -> None:
+    """They run next to the layer's forward, so that a user's hooks see whole tensors."""
+    vars(layer)[PART], role = part, part.role
+    if role != "outputs":
+        layer.register_forward_pre_hook(getattr(part, f"before_{role}"))
+    layer.register_forward_hook(getattr(part, f"after_{role}"), prepend=True)
+    if role == "table":
+        layer.padding_idx = None  # it matters only to gradients, and may lie outside this rank's rows
