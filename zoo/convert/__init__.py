@@ -1,0 +1,1 @@
+"""Moves weights from the formats that users have to Hugging Face safetensors, or to per-rank shards."""
