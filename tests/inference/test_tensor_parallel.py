@@ -16,7 +16,19 @@ import transformers as hf
 from torch import nn
 
 import zoo
-from tests.models import FAMILIES, TOKENS, VARIANTS, VOCAB, assert_close, assert_fell_back, assert_fused, left_padded, prompt, tiny, widen
+from tests.models import (
+    FAMILIES,
+    TOKENS,
+    VARIANTS,
+    VOCAB,
+    assert_close,
+    assert_fell_back,
+    assert_fused,
+    left_padded,
+    prompt,
+    tiny,
+    widen,
+)
 from zoo.errors import ZooWarning
 from zoo.graph.replay import CpuReplay
 from zoo.inject.injection import injection_of
@@ -83,7 +95,14 @@ def test_heads_that_do_not_divide_and_replicas(ranks):
     ranks(4).run(replicas)
 
 
-@pytest.mark.parametrize("variant", [v if "rope" not in str(VARIANTS[v]) else pytest.param(v, marks=pytest.mark.slow) for v in VARIANTS if v not in FAMILIES and v != "llama-dynamic"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        v if "rope" not in str(VARIANTS[v]) else pytest.param(v, marks=pytest.mark.slow)
+        for v in VARIANTS
+        if v not in FAMILIES and v != "llama-dynamic"
+    ],
+)
 def test_variants(ranks, variant):
     ranks(2).run(check_fused, variant)
 
@@ -110,7 +129,9 @@ def test_sampling_gives_all_ranks_the_first_ones_tokens(ranks):
 
     def sample(model, seed):
         torch.manual_seed(seed)
-        return [model.generate(ids, do_sample=True, max_new_tokens=10, **search).tolist() for search in searches], torch.rand(1)
+        return [
+            model.generate(ids, do_sample=True, max_new_tokens=10, **search).tolist() for search in searches
+        ], torch.rand(1)
 
     found = ranks(3).run(lambda: sample(split(tiny()), dist.get_rank()))
     assert [tokens for tokens, _ in found] == [sample(zoo.init_inference(tiny()), 0)[0]] * 3
@@ -176,7 +197,13 @@ def test_load_by_name_and_save_again(ranks, tmp_path, variant):
 
 
 def unknown(kind, **options):
-    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": 48,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+    }
     return widen(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **TOKENS | sizes | options)))
 
 
@@ -194,7 +221,11 @@ def test_a_model_with_no_policy_is_split_by_its_own_plan(ranks, tmp_path, kind, 
         with warnings.catch_warnings(action="ignore", category=ZooWarning):
             model = check_parity(unknown(kind, **options))
         model.save_pretrained(tmp_path)
-        return {path.rpartition(".")[2] for path, layer in model.named_modules() if (part := part_of(layer)) and part.is_local}
+        return {
+            path.rpartition(".")[2]
+            for path, layer in model.named_modules()
+            if (part := part_of(layer)) and part.is_local
+        }
 
     assert ranks(size).run(run)[0] & {"q_proj", "up_proj", "qkv_proj", "gate_up_proj"} == local
     saved = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -288,16 +319,25 @@ model.generate(prompt(1, 3) * 0 + 5, max_new_tokens=50, streamer=unittest.mock.M
 """
 
 
-@pytest.mark.parametrize(("fate", "timeout", "message"), [("SIGKILL", "600", "died"), pytest.param("SIGSTOP", "20", "did not answer in time", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("fate", "timeout", "message"),
+    [("SIGKILL", "600", "died"), pytest.param("SIGSTOP", "20", "did not answer in time", marks=pytest.mark.slow)],
+)
 def test_a_rank_that_is_lost_in_mid_generation(fate, timeout, message):
     """Bare processes, since a launcher would kill the survivor before it could notice."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     environment = os.environ | meeting | {"ZOO_TIMEOUT": timeout, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", LOSES_A_RANK, fate], env=environment | {"RANK": rank}, **options) for rank in "01"]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", LOSES_A_RANK, fate], env=environment | {"RANK": rank}, **options)
+        for rank in "01"
+    ]
     try:
-        assert f"DistributedError: Rank 1 of those that share this model {message}" in processes[0].communicate(timeout=120)[1]
+        assert (
+            f"DistributedError: Rank 1 of those that share this model {message}"
+            in processes[0].communicate(timeout=120)[1]
+        )
     finally:
         for process in processes:
             process.kill(), process.communicate()

@@ -54,7 +54,11 @@ def save_pretrained(
     shapes = {name: parts[name][1].whole_shape(t.shape) if name in parts else t.shape for name, t in state.items()}
 
     def whole(name: str) -> Tensor:
-        return gather_parts(state[name], *parts[name], dtypes[name]) if name in parts else gather(state[name], dtypes[name])
+        return (
+            gather_parts(state[name], *parts[name], dtypes[name])
+            if name in parts
+            else gather(state[name], dtypes[name])
+        )
 
     try:
         with layout.original_classes(module):

@@ -43,11 +43,19 @@ def gather_parts(part: Tensor, team: ops.Team, split: Split, dtype: torch.dtype)
     """Collective. The whole of a tensor that tensor parallelism has split."""
     part = part.detach()
     whole = part.new_empty(split.whole_shape(part.shape), dtype=dtype)
-    sources: list[Any] = [(0, whole, part)] if split.dim is None else [
-        (rank, whole.narrow(split.dim, start, stop - start), part.narrow(split.dim, offset, stop - start) if rank == team.rank else None)
-        for rank in range(team.size)
-        for offset, (start, stop) in split.owned(rank)
-    ]
+    sources: list[Any] = (
+        [(0, whole, part)]
+        if split.dim is None
+        else [
+            (
+                rank,
+                whole.narrow(split.dim, start, stop - start),
+                part.narrow(split.dim, offset, stop - start) if rank == team.rank else None,
+            )
+            for rank in range(team.size)
+            for offset, (start, stop) in split.owned(rank)
+        ]
+    )
     for rank, target, source in sources:
         dense = target.contiguous()
         if rank == team.rank:

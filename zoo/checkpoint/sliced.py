@@ -79,7 +79,12 @@ class StoredWeights:
             return torch.cat([piece.clone() for piece in stored.pieces()]).view(stored.shape)
 
     def fill(
-        self, model: nn.Module, device: torch.device, splits: dict[str, Split] | None = None, rank: int = 0, progress: bool = False
+        self,
+        model: nn.Module,
+        device: torch.device,
+        splits: dict[str, Split] | None = None,
+        rank: int = 0,
+        progress: bool = False,
     ) -> None:
         """Gives the parameters memory on `device` and reads this rank's rows, or its part by `splits`."""
         state = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -23,7 +23,9 @@ def recorded_batch(backend: Backend, batch: int) -> int:
     return bucket(batch) if fills_batches(backend) else batch
 
 
-def replayable(function: Function, backend: Backend, rehearse: Rehearse, record: bool, team: Team | None = None) -> Replay:
+def replayable(
+    function: Function, backend: Backend, rehearse: Rehearse, record: bool, team: Team | None = None
+) -> Replay:
     if isinstance(backend, CudaBackend):
         return CudaReplay(function, backend, rehearse, record, team)
     return CpuReplay(function, backend) if record and isinstance(backend, CpuBackend) else Replay(function, backend)

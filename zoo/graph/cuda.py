@@ -37,7 +37,9 @@ def _as_graph_error(team: Team | None) -> Iterator[None]:
 
 
 class CudaReplay(Replay):
-    def __init__(self, function: Function, backend: CudaBackend, rehearse: Rehearse, record: bool, team: Team | None = None) -> None:
+    def __init__(
+        self, function: Function, backend: CudaBackend, rehearse: Rehearse, record: bool, team: Team | None = None
+    ) -> None:
         # Whether a step can run ahead depends on a rank's free memory, and all ranks must run the same steps.
         self.lookahead = int(team is None)
         self._function, self._cuda = function, backend

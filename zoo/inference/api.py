@@ -84,7 +84,9 @@ def init_inference(
 def _check_arguments(model: Any, revision: str | None, tp_size: Any, tp_plan: Any) -> None:
     if type(tp_size) is not int or tp_size < 1:
         raise InputError(f"tp_size is {tp_size!r}. Pass the number of ranks that are to share the model.")
-    if tp_plan is not None and not (isinstance(tp_plan, dict) and all(type(x) is str for pair in tp_plan.items() for x in pair)):
+    if tp_plan is not None and not (
+        isinstance(tp_plan, dict) and all(type(x) is str for pair in tp_plan.items() for x in pair)
+    ):
         raise ArgumentError("tp_plan must be a dict such as {'layers.*.mlp.up_proj': 'colwise'}.")
     if isinstance(model, (str, os.PathLike)):
         return

@@ -59,7 +59,9 @@ def _call(model: Any, what: str, *arguments: Any) -> Any:
 
 def agreed_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _call(model, "forward", args, kwargs):
-        wants_weights = kwargs.get("output_attentions") or getattr(getattr(model, "config", None), "output_attentions", False)
+        wants_weights = kwargs.get("output_attentions") or getattr(
+            getattr(model, "config", None), "output_attentions", False
+        )
         if wants_weights and any(part.is_local for part in map(part_of, model.modules()) if part):
             raise UnsupportedError("Each rank has only some of the heads, so output_attentions would lack the others.")
         return original(model, *args, **kwargs)
@@ -74,7 +76,10 @@ def agreed_generate(original: Callable[..., Any], model: Any, /, *args: Any, **k
 @contextmanager
 def _first_ranks_generators(team: ops.Team, device: torch.device) -> Iterator[None]:
     """All draw as the team's first rank does. The others get their own streams back afterwards."""
-    generators = [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+    generators = [
+        torch.default_generator,
+        *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
+    ]
     own = [generator.get_state() for generator in generators]
     for generator, state in zip(generators, own, strict=True):
         with team.guard():
@@ -107,13 +112,20 @@ def agreed_criteria(original: Callable[..., Any], model: nn.Module, /, *args: An
 
 
 def gathering_save(
-    original: Callable[..., Any], model: nn.Module, /, save_directory: Any, max_shard_size: int | str = "2GB", **others: Any
+    original: Callable[..., Any],
+    model: nn.Module,
+    /,
+    save_directory: Any,
+    max_shard_size: int | str = "2GB",
+    **others: Any,
 ) -> None:
     """All ranks of the job call it, and rank 0 writes."""
     for name in others.keys() - {"safe_serialization"}:
         raise unknown_keyword("save_pretrained", name, ["max_shard_size"])
     with _call(model, "save_pretrained"):
-        checkpoint.save_pretrained(model, save_directory, join_world(next(model.parameters()).device), {}, max_shard_size)
+        checkpoint.save_pretrained(
+            model, save_directory, join_world(next(model.parameters()).device), {}, max_shard_size
+        )
 
 
 def refused_resize(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,9 @@ class Step:
                 sampling=None if head is None else ops.SampleState(tokens, stack.vocab_of(head)),
             )
             function = functools.partial(_run, stack, buffers, head)
-            self.run = replayable(function, backend, functools.partial(_rehearse, stack, buffers), binding.graph, stack.team)
+            self.run = replayable(
+                function, backend, functools.partial(_rehearse, stack, buffers), binding.graph, stack.team
+            )
 
     def start(self, batch: int, positions: Tensor, length: int, tokens: Tensor | None = None) -> None:
         buffers = self.buffers

@@ -53,7 +53,9 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
                 inject(model, dtype=None if stored else options["dtype"], strict=is_fused or options["strict"])
             except UnsupportedError as error:
                 advice = "A split model must pass, so use tp_size=1."
-                raise UnsupportedError(f"{str(error).partition(' Pass strict')[0]} {advice}" if is_fused else str(error)) from error
+                raise UnsupportedError(
+                    f"{str(error).partition(' Pass strict')[0]} {advice}" if is_fused else str(error)
+                ) from error
             _keep_features_local(model, plan, world.device)
         vars(model)[lockstep.TEAM] = team
         extend(model, lockstep.overrides_for(model))
@@ -66,7 +68,11 @@ def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
         return torch.atleast_1d(rows)[:1]
 
     described = {
-        f"the weight {name}": (tuple(p.shape), p.dtype, lockstep.digest(sample(name, p)).split()[-1] if p.numel() else None)
+        f"the weight {name}": (
+            tuple(p.shape),
+            p.dtype,
+            lockstep.digest(sample(name, p)).split()[-1] if p.numel() else None,
+        )
         for name, p in model.named_parameters()
     }
     if isinstance(model, PreTrainedModel):
@@ -94,7 +100,12 @@ def _plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> tuple[S
 
 
 def _take_parts(
-    model: nn.Module, plan: ShardPlan, team: ops.Team, stored: StoredWeights | None, dtype: torch.dtype | None, world: World
+    model: nn.Module,
+    plan: ShardPlan,
+    team: ops.Team,
+    stored: StoredWeights | None,
+    dtype: torch.dtype | None,
+    world: World,
 ) -> None:
     splits = plan.parameters(model)
     for name, parameter in model.named_parameters():
@@ -119,7 +130,9 @@ def _keep_features_local(model: Any, plan: ShardPlan, device: torch.device) -> N
     try:
         expected = model(**inputs)[0]
     except Exception as error:
-        raise UnsupportedError(f"Split by this plan, the model does not run ({error}). Pass another tp_plan.") from error
+        raise UnsupportedError(
+            f"Split by this plan, the model does not run ({error}). Pass another tp_plan."
+        ) from error
     allowed = max(1e-4, 4 * torch.finfo(expected.dtype).eps) * expected.float().norm()
     for chain in plan.chains.values():
         parts = list(filter(None, map(part_of, chain)))

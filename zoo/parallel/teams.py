@@ -22,7 +22,9 @@ def join_team(world: World, size: int) -> ops.Team:
     """Collective. Runs of `size` ranks each hold one copy of the model."""
     if world.size % size:
         how = f"There are {world.size} ranks" if world.size > 1 else "This process runs alone"
-        raise InputError(f"{how}, and tp_size is {size}. Start {size} ranks, or a multiple, with torchrun or zoo.launch.")
+        raise InputError(
+            f"{how}, and tp_size is {size}. Start {size} ranks, or a multiple, with torchrun or zoo.launch."
+        )
     return world.cached(("team", world.device.type, size), lambda: _new_team(world, size))
 
 

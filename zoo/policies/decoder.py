@@ -103,7 +103,9 @@ def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch
         up, gate = reader.linear(names.mlp_in), None
     return policy.container(
         attn_norm=reader.norm(names.attn_norm),
-        attention=Attention(layer, spec.head_dim, reader.qkv(names.qkv, spec), scoring, reader.linear(names.attn_out), team),
+        attention=Attention(
+            layer, spec.head_dim, reader.qkv(names.qkv, spec), scoring, reader.linear(names.attn_out), team
+        ),
         mlp_norm=reader.norm(names.mlp_norm),
         mlp=MLP(up, gate, reader.activation(names.activation), reader.linear(names.mlp_out), team),
         **policy.container_options(reader.module),

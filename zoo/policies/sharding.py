@@ -47,7 +47,9 @@ class ShardPlan:
 
     def parameters(self, model: nn.Module) -> dict[str, Split]:
         """By each name in the state dict. Raises UnsupportedError if something else holds a split one too."""
-        found = {(layer, name): split for layer, how in self.layers.items() for name, split in splits_of(layer, *how).items()}
+        found = {
+            (layer, name): split for layer, how in self.layers.items() for name, split in splits_of(layer, *how).items()
+        }
         by_id = {id(getattr(layer, name)): split for (layer, name), split in found.items()}
         splits = {}
         for path, module in model.named_modules(remove_duplicate=False):
@@ -79,7 +81,9 @@ def add_policy(plan: ShardPlan, policy: DecoderPolicy, backbone: nn.Module, root
                 plan.add(layer(path), "outputs", spans)
         elif isinstance(names.qkv, Concatenated):
             starts = spec.heads * dim, (spec.heads + spec.kv_heads) * dim
-            joined = [[*q, *((at + a, at + b) for at in starts for a, b in k)] for q, k in zip(queries, keys, strict=True)]
+            joined = [
+                [*q, *((at + a, at + b) for at in starts for a, b in k)] for q, k in zip(queries, keys, strict=True)
+            ]
             plan.add(layer(names.qkv.path), "outputs", joined)
         else:
             plan.add(layer(names.qkv.path), "outputs", [[(3 * a, 3 * b) for a, b in own] for own in queries])
@@ -124,9 +128,13 @@ def plan_by_styles(model: nn.Module, styles: dict[str, str] | None, size: int) -
             spans = [[(a * unit, b * unit)] for a, b in even_spans(count // unit, size)]
             plan.add(layer, role or "outputs", spans)
             # An attention or an MLP, in all blocks at once. A style with a suffix asks for whole features.
-            chains[re.sub(r"\d+", "*", path.rpartition(".")[0])].append((layer, style in ("colwise", "rowwise") and count % size == 0))
+            chains[re.sub(r"\d+", "*", path.rpartition(".")[0])].append(
+                (layer, style in ("colwise", "rowwise") and count % size == 0)
+            )
     if not plan.layers:
-        raise UnsupportedError(f"The plan names no linear layer of this {type(model).__name__}. Pass a tp_plan that does.")
+        raise UnsupportedError(
+            f"The plan names no linear layer of this {type(model).__name__}. Pass a tp_plan that does."
+        )
     for path, members in chains.items():
         if all(may for _, may in members) and {plan.layers[layer][0] for layer, _ in members} == {"outputs", "inputs"}:
             plan.chains[path] = [layer for layer, _ in members]

@@ -16,7 +16,7 @@ from zoo.inject.install import RECORD, TRAINING, revert
 from zoo.inject.report import Report
 from zoo.inject.undo import undone_on_error
 from zoo.ops.training import Kernels
-from zoo.parallel import World, join_world
+from zoo.parallel import World
 from zoo.parallel.layers import part_of
 from zoo.training import masters
 from zoo.training.config import OVERRIDES, Settings, read_settings

@@ -1,9 +1,6 @@
 """Turns a model's parameters into float32 masters, and back if `init_training` fails."""
 
-import copy
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -11,7 +8,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from zoo import ops
-from zoo.compat import fsdp
 from zoo.errors import InputError, UnsupportedError
 from zoo.parallel import World
 
@@ -69,5 +65,3 @@ class Converter:
                 data = data.clone(memory_format=torch.contiguous_format) if self.world.rank else data.contiguous()
                 dist.broadcast(data.view(-1).view(torch.uint8), 0, self.world.mesh(self.world.size).get_group())
             tensor.grad, tensor.data = None, data
-
-

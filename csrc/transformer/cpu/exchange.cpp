@@ -62,7 +62,8 @@ void fill(const ExchangeArgs& args, Range part, float* to) {
   for (i64 row = part.begin / args.total; row * args.total < part.end; row++) {
     const i64 start = row * args.total + args.first;
     const i64 begin = std::max(start, part.begin), end = std::min(start + args.width, part.end);
-    if (begin < end) std::copy_n(args.input + row * args.width + (begin - start), end - begin, to + (begin - part.begin));
+    if (begin < end)
+      std::copy_n(args.input + row * args.width + (begin - start), end - begin, to + (begin - part.begin));
   }
 }
 
