@@ -41,8 +41,9 @@ class CpuReplay(Replay):
         with using(self._recorder):
             self._result = function()
         self.segments: list[Callable[[], object]] = []
-        for is_call, run in itertools.groupby(self._recorder.launches, callable):
-            self.segments += run if is_call else [functools.partial(backend.run, addresses(list(run)))]
+        for is_call, group in itertools.groupby(self._recorder.launches, callable):
+            run = list(group)
+            self.segments += run if is_call else [functools.partial(backend.run, addresses(run))]
 
     def __call__(self) -> Tensor:
         for segment in self.segments:

@@ -69,7 +69,13 @@ def init_inference(
         with world.together():
             dtype = parse_dtype(dtype)
             _check_arguments(model, revision, tp_size, tp_plan)
-        options = {"dtype": dtype, "tp_size": tp_size, "tp_plan": tp_plan, "graph": graph, "verify": verify}
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "tp_size": tp_size,
+            "tp_plan": tp_plan,
+            "graph": graph,
+            "verify": verify,
+        }
         options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
         fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
         return split_model(model, world, options, fuse)

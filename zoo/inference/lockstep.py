@@ -38,7 +38,7 @@ def digest(value: Any) -> str:
     if isinstance(value, Tensor):
         flat = value.detach().flatten()
         sample = flat[:: max(1, len(flat) // SAMPLED_ELEMENTS)] if flat.is_floating_point() else flat
-        return f"{tuple(value.shape)} {zlib.crc32(sample.cpu().double().contiguous().numpy())}"
+        return f"{tuple(value.shape)} {zlib.crc32(sample.cpu().double().numpy().tobytes())}"
     if isinstance(value, Mapping):
         return str(sorted((str(k), digest(v)) for k, v in value.items() if k != "streamer" and v is not None))
     if isinstance(value, (list, tuple)):
@@ -68,9 +68,9 @@ def agreed_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kw
 
 
 def agreed_generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _call(model, "generate", args, kwargs, getattr(model, "generation_config", None)):
-        with _first_ranks_generators(vars(model)[TEAM], next(model.parameters()).device):
-            return original(model, *args, **kwargs)
+    call = _call(model, "generate", args, kwargs, getattr(model, "generation_config", None))
+    with call, _first_ranks_generators(vars(model)[TEAM], next(model.parameters()).device):
+        return original(model, *args, **kwargs)
 
 
 @contextmanager

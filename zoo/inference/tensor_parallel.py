@@ -67,7 +67,7 @@ def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
         rows = next(stored.tensors[name].pieces(0, 1)) if stored and parameter.is_meta else parameter.detach()
         return torch.atleast_1d(rows)[:1]
 
-    described = {
+    described: dict[str, Any] = {
         f"the weight {name}": (
             tuple(p.shape),
             p.dtype,
@@ -122,7 +122,7 @@ def _take_parts(
 
 @torch.no_grad()
 def _keep_features_local(model: Any, plan: ShardPlan, device: torch.device) -> None:
-    """A layer that gathers its features is right in any model. Each kind of chain does without if that gives the same."""
+    """Gathering features is right in any model. Each kind of chain does without, if that gives the same."""
     if not (isinstance(model, PreTrainedModel) and plan.chains) or model.main_input_name != "input_ids":
         return
     ids = torch.arange(3, 3 + 2 * PROBE_TOKENS, device=device).view(2, -1) % model.config.get_text_config().vocab_size

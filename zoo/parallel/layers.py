@@ -91,5 +91,7 @@ def attach(layer: Any, part: Part) -> None:
     if role != "outputs":
         layer.register_forward_pre_hook(getattr(part, f"before_{role}"))
     layer.register_forward_hook(getattr(part, f"after_{role}"), prepend=True)
+    if hasattr(layer, "nf"):
+        layer.nf = layer.weight.shape[1]  # Conv1D shapes its output by this
     if role == "table":
         layer.padding_idx = None  # it matters only to gradients, and may lie outside this rank's rows

@@ -54,7 +54,7 @@ def even_spans(count: int, size: int, unit: int = 1) -> list[Span]:
 
 
 def head_spans(heads: int, kv_heads: int, size: int) -> list[tuple[Span, Span]]:
-    """Each rank's query heads and KV heads. A rank has whole groups, or else a part of one and a copy of its KV head."""
+    """Each rank's query heads and KV heads. That is whole groups, or a part of one with a copy of its KV head."""
     group = heads // kv_heads
     if size <= kv_heads:
         return [((a * group, b * group), (a, b)) for a, b in even_spans(kv_heads, size)]
