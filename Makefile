@@ -8,7 +8,7 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-training notebooks
+.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
@@ -44,7 +44,7 @@ test-cuda: .venv/.extra-dev
 	$(BIN)/pytest -q tests/cuda --ignore-glob 'tests/cuda/test_*kernels.py'
 
 # Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
-ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels models flash training_libraries training)
+ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels models flash training_libraries training tensor_parallel)
 # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
 SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 test-gpu:
@@ -59,6 +59,10 @@ test-oldest: .venv-oldest/.zoo
 
 bench: .venv/.extra-bench
 	$(BIN)/python benchmarks/inference.py
+
+bench-parallel: .venv/.extra-bench
+	$(BIN)/python benchmarks/tensor_parallel.py
+	$(BIN)/python benchmarks/loading.py
 
 bench-training: .venv/.extra-bench
 	$(BIN)/python benchmarks/training.py

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 import zoo
 
@@ -105,6 +105,7 @@ running: dict[str, Any] = {}
 
 
 def start(trainer: Callable[[str, int], Step], name: str, stage: int, widened: bool) -> None:
+    logging.disable_progress_bar()
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's
     running.update(step=trainer(name, stage), mode=Widened if widened else contextlib.nullcontext)
     running.update(vocab=AutoConfig.from_pretrained(name).vocab_size, generator=torch.Generator().manual_seed(0))

@@ -72,3 +72,14 @@ def test_an_error_is_one_line(tmp_path):
     result = subprocess.run([sys.executable, "-m", "zoo", "generate", tmp_path, "Hi"], capture_output=True, text=True)
     assert result.returncode == 1
     assert re.fullmatch(r"zoo: There is no .*config.json.*\n", result.stderr)
+
+
+@pytest.mark.slow
+def test_generate_on_two_ranks_prints_one_answer(chat_model):
+    arguments = ["generate", chat_model[0], "-", "--max-new-tokens", 9, "--temperature", 0.9, "--seed", 1]
+    expected = run(*arguments, input="Hi")
+    assert run(*arguments, "--tp", 2, input="Hi") == expected
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "-m", "zoo"]
+    options = {"input": "Hi", "capture_output": True, "text": True, "timeout": 200}
+    result = subprocess.run([*torchrun, *map(str, arguments), "--tp", "2"], **options)
+    assert result.stdout == expected, result.stderr

@@ -97,7 +97,7 @@ def test_a_cache_that_cannot_grow_keeps_what_it_has(monkeypatch):
         ({"dtype": torch.int8}, ValueError, "dtype cannot be"),
         ({"device": "gpu"}, ValueError, "device 'gpu'"),
         ({"device": "cuda:99"}, ValueError, "device 'cuda:99'"),
-        ({"tp_size": 2}, NotImplementedError, "tp_size"),
+        ({"tp_size": 2}, ValueError, "tp_size"),
         ({"quantize": "int8"}, NotImplementedError, "quantize"),
         ({"revision": "main"}, ValueError, "loaded already"),
     ],

@@ -6,8 +6,10 @@ import typer
 from transformers import TextStreamer
 
 from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer, require_generation
-from zoo.errors import InputError
+from zoo.errors import DistributedError, InputError, ZooError
 from zoo.inference import init_inference
+from zoo.parallel import join_world, launch
+from zoo.parallel.startup import find_place
 
 
 def generate(
@@ -26,27 +28,38 @@ def generate(
     device: Device = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
+    tp: Annotated[int, typer.Option(min=1, help="Split the model over this many ranks, which it starts.")] = 1,
 ) -> None:
     """Stream a model's answer. Any sampling option turns sampling on; with none, the model's own settings hold."""
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    loaded = init_inference(model, dtype=dtype, device=device, **source)
-    require_generation(loaded, model)
-    tokenizer = load_tokenizer(model, source)
-    inputs = _encode(tokenizer, sys.stdin.read() if prompt == "-" else prompt, chat, system)
-
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     options: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
     if options:
         options = {"do_sample": False} if temperature == 0 else {"do_sample": True, **options}
     if repetition_penalty is not None:
         options["repetition_penalty"] = repetition_penalty
-    if loaded.generation_config.pad_token_id is None:
-        options["pad_token_id"] = tokenizer.eos_token_id
-    if seed is not None:
-        torch.manual_seed(seed)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    ids, mask = (inputs[name].to(loaded.device) for name in ("input_ids", "attention_mask"))
-    loaded.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, streamer=streamer, **options)
+    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    place = find_place() if tp > 1 else None
+    text = (sys.stdin.read() if place is None or place.rank == 0 else "") if prompt == "-" else prompt
+
+    def answer() -> None:
+        loaded = init_inference(model, dtype=dtype, device=device, tp_size=tp, **source)
+        require_generation(loaded, model)
+        tokenizer, world = load_tokenizer(model, source), join_world(loaded.device) if tp > 1 else None
+        inputs = _encode(tokenizer, world.gather(text)[0] if world else text, chat, system)
+        if loaded.generation_config.pad_token_id is None:
+            options["pad_token_id"] = tokenizer.eos_token_id
+        if seed is not None:
+            torch.manual_seed(seed)
+        streamer = None if world and world.rank else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        ids, mask = (inputs[name].to(loaded.device) for name in ("input_ids", "attention_mask"))
+        loaded.generate(ids, attention_mask=mask, max_new_tokens=max_new_tokens, streamer=streamer, **options)
+
+    if tp == 1 or place is not None:
+        return answer()
+    try:
+        launch(answer, tp)
+    except ZooError as error:  # zoo's own errors need no traceback
+        raise error if isinstance(error, DistributedError) else type(error)(str(error).partition("\n\n")[0]) from None
 
 
 def _encode(tokenizer: Any, prompt: str, chat: bool, system: str | None) -> Any:
