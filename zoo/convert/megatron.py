@@ -62,10 +62,17 @@ class _Merger:
         self.hidden, self.heads = config.hidden_size, config.num_attention_heads
         self.groups = getattr(config, "num_key_value_heads", self.heads)
         self.head_size = getattr(config, "head_dim", self.hidden // self.heads)
+        if saved.version not in (0, 1, 2, 3) or (saved.version < 2 and self.groups != self.heads):
+            raise UnsupportedError(
+                f"{saved.file} has checkpoint_version={saved.version}, whose QKV layout is unknown for this model. "
+                "Export it with Megatron's own tools."
+            )
         self.source = Source(f"Megatron-LM checkpoint ({saved.split})", {}, {}, config)
         self.gpt2() if config.model_type == "gpt2" else self.llama()
         if config.tie_word_embeddings:
-            self.left.pop("output_layer.weight", None)  # the last stage's copy
+            head = self.left.pop("output_layer.weight", None)  # the last stage's copy
+            if head and not saved.args and not torch.equal(head[0].read(), embedding[0].read()):
+                raise InputError(f"{saved.file.parent} has a head of its own. Unset tie_word_embeddings in --config.")
         else:
             self.vocabulary("output_layer", "lm_head")
         if self.left:
