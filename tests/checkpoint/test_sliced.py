@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from tests.models import FAMILIES, VOCAB, assert_close, prompt, tiny
-from zoo.checkpoint import full_state_dict, load_model, open_model, sliced
+from zoo.checkpoint import full_state_dict, load_model, open_model
 from zoo.errors import InputError, LoadError, UnsupportedError
 from zoo.parallel import join_world
 
@@ -43,6 +43,20 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
 
 
+def save_bin(model, folder, shards=1, is_zip=True):
+    """As transformers did before safetensors."""
+    model.save_pretrained(folder)
+    os.remove(folder / "model.safetensors")
+    files = [f"pytorch_model-{n}.bin" for n in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    state = model.state_dict()
+    weight_map = {key: files[number * shards // len(state)] for number, key in enumerate(state)}
+    for file in files:
+        part = {key: tensor for key, tensor in state.items() if weight_map[key] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=is_zip)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
 def assert_same_tensors(found, expected):
     assert list(found) == list(expected)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -68,11 +82,43 @@ def assert_loads_as_transformers(source):
 @pytest.mark.parametrize("variant", [*FAMILIES, "llama-yarn", "llama-biases-tied", "opt-projected"])
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, "1GB"), (torch.bfloat16, "20KB")])
 def test_a_folder_loads_as_in_transformers(variant, dtype, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(sliced, "PIECE", 5000)
+    monkeypatch.setattr("zoo.checkpoint.stored.PIECE", 5000)
     model = tiny(variant).to(dtype)
     model.generation_config.max_new_tokens = 7
     model.save_pretrained(tmp_path, max_shard_size=size)
     assert assert_loads_as_transformers(tmp_path).dtype == dtype
+
+
+@pytest.mark.parametrize(("shards", "is_zip"), [(1, True), (3, True), (1, False)])
+def test_bin_files_load_as_in_transformers(shards, is_zip, tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.checkpoint.stored.PIECE", 5000)
+    monkeypatch.setattr("zoo.checkpoint.stored.MAPPED_BYTES", 100_000)
+    save_bin(tiny("gpt2").half(), tmp_path, shards, is_zip)
+    assert assert_loads_as_transformers(tmp_path).dtype == torch.float16
+
+
+def test_a_bin_file_runs_no_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    save_bin(tiny(), tmp_path)
+    torch.save({"weight": Maker()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(LoadError, match="will not unpickle"):
+        open_model(tmp_path, None, False)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_an_index_may_not_point_outside_its_folder(is_absolute, tmp_path):
+    tiny().save_pretrained(folder := tmp_path / "model", max_shard_size="50KB")
+    shard, index = next(folder.glob("model-00002-*")), folder / "model.safetensors.index.json"
+    shard.symlink_to(outside := shard.rename(tmp_path / "blob"))
+    assert_loads_as_transformers(folder)  # as in the hub's cache
+    index.write_text(index.read_text().replace(shard.name, str(outside) if is_absolute else "../blob"))
+    for load in (lambda: open_model(folder, None, False), lambda: load_model(folder, None, None, False)):
+        with pytest.raises(LoadError, match="blob, outside its folder"):
+            load()
 
 
 def test_old_files_and_configs(tmp_path):
@@ -142,7 +188,8 @@ def drop_a_tensor(folder):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda f: os.rename(f / "model.safetensors", f / "pytorch_model.bin"), UnsupportedError, "no safetensors"),
+        (lambda f: os.rename(f / "model.safetensors", f / "pytorch_model.bin"), LoadError, "bin is damaged"),
+        (lambda f: os.remove(f / "model.safetensors"), UnsupportedError, "no weight files"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), UnsupportedError, "quantized"),
         (lambda f: (f / "adapter_config.json").write_text("{}"), UnsupportedError, "adapter"),
         (lambda f: mixtral().save_pretrained(f), UnsupportedError, "converts model.layers.0"),
@@ -238,7 +285,8 @@ def measure_filling(folder):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="needs Linux's memory counters")
-def test_a_rank_holds_little_more_than_its_share(ranks, tmp_path):
-    wide().save_pretrained(tmp_path)
-    size = (tmp_path / "model.safetensors").stat().st_size
+@pytest.mark.parametrize("save", [hf.PreTrainedModel.save_pretrained, pytest.param(save_bin, marks=pytest.mark.slow)])
+def test_a_rank_holds_little_more_than_its_share(save, ranks, tmp_path):
+    save(wide(), tmp_path)
+    size = max(path.stat().st_size for path in tmp_path.iterdir())
     assert max(ranks(3).run(measure_filling, tmp_path)) < 0.55 * size

@@ -11,15 +11,23 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
+from zoo.checkpoint.files import has_rank_shards, weight_files
 from zoo.errors import LoadError, ZooError
 
 
 def load_model(
     source: str | os.PathLike[str], dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
 ) -> PreTrainedModel:
-    name, _, loader = find_model(source, revision, trust_remote_code)
+    name, config, loader = find_model(source, revision, trust_remote_code)
+    if has_rank_shards(name):  # which transformers cannot read
+        from zoo.checkpoint.sliced import open_model  # it imports this module
+
+        model, stored = open_model(name, revision, trust_remote_code, dtype)
+        stored.fill(model, torch.device("cpu"))
+        return model
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
     with loading(name):
+        weight_files(name, revision, getattr(config, "transformers_weights", None))  # refuses a bad index
         model, info = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
     refuse_missing(name, info["missing_keys"])
     return model
@@ -33,7 +41,7 @@ def find_model(source: str | os.PathLike[str], revision: str | None, trust_remot
         _check_folder(Path(name))
     with loading(name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-        return name, config, _model_class(config, trust_remote_code)
+        return name, config, model_class(config, trust_remote_code)
 
 
 @contextmanager
@@ -65,7 +73,7 @@ def _check_folder(folder: Path) -> None:
             raise LoadError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error
 
 
-def _model_class(config: Any, trust_remote_code: bool) -> Any:
+def model_class(config: Any, trust_remote_code: bool) -> Any:
     """The class that saved the weights, so that a task head is neither dropped nor made up."""
     remote = getattr(config, "auto_map", None) if trust_remote_code else None
     if remote:

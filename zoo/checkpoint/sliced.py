@@ -1,69 +1,28 @@
 """Loads a model in two steps, so that it can be sharded in between and no rank ever holds all of it."""
 
-import json
-import math
 import os
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.logging import tqdm
 
 from zoo import compat
+from zoo.checkpoint.files import find_file, find_weights
 from zoo.checkpoint.load import find_model, load_model, loading, refuse_missing
 from zoo.checkpoint.rows import own_rows
+from zoo.checkpoint.stored import Stored
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
-from zoo.parallel.split import Span, Split
+from zoo.parallel.split import Split
 
-FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-PIECE = 1 << 22  # elements read at a time
-
-
-@dataclass(frozen=True)
-class Stored:
-    """One tensor in a safetensors file."""
-
-    path: str
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def pieces(self, start: int = 0, stop: int | None = None, columns: Span | None = None) -> Iterator[Tensor]:
-        """Runs of rows. The file is mapped anew for each, since pages that were read stay resident until unmapped."""
-        rows = self.shape[0] if self.shape else 1
-        stop, step = rows if stop is None else stop, max(1, PIECE // max(1, math.prod(self.shape[1:])))
-        for first in range(start, stop, step):
-            with safe_open(self.path, "pt") as file:
-                if self.shape:
-                    part = slice(first, min(first + step, stop)), *([slice(*columns)] if columns else [])
-                    yield file.get_slice(self.key)[part]
-                else:
-                    yield file.get_tensor(self.key)[None]
-
-    def copy_to(self, target: Tensor, start: int = 0, columns: Span | None = None) -> None:
-        """Fills `target` with the rows from `start` on."""
-        rest = torch.atleast_1d(target)
-        for piece in self.pieces(start, start + len(rest), columns):
-            rest[: len(piece)].copy_(piece)
-            rest = rest[len(piece) :]
-
-    def copy_part_to(self, target: Tensor, split: Split, rank: int) -> None:
-        if split.dim is None:
-            return self.copy_to(target) if rank == 0 else target.zero_()  # type: ignore[return-value]
-        spans = split.spans[rank]
-        for (start, stop), part in zip(spans, target.split([b - a for a, b in spans], split.dim), strict=True):
-            self.copy_to(part, 0, (start, stop)) if split.dim else self.copy_to(part, start)
-        return None
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -74,9 +33,8 @@ class StoredWeights:
     tensors: dict[str, Stored]
 
     def read(self, name: str) -> Tensor:
-        stored = self.tensors[name]
         with loading(self.name):
-            return torch.cat([piece.clone() for piece in stored.pieces()]).view(stored.shape)
+            return self.tensors[name].read()
 
     def fill(
         self,
@@ -108,21 +66,21 @@ class StoredWeights:
 
 
 def open_model(
-    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool
+    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool, dtype: torch.dtype | None = None
 ) -> tuple[PreTrainedModel, StoredWeights]:
     """The model with parameters on the meta device, and its weights. UnsupportedError means: use `load_model`."""
     name, config, loader = find_model(source, revision, trust_remote_code)
-    if getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", None):
+    if is_quantized(config):
         raise _unsupported(name, "it is quantized")
     with loading(name):
         stored = _read_headers(name, config, revision)
-        dtype = config.dtype or next((FLOATS[s.dtype] for s in stored.values() if s.dtype in FLOATS), torch.float32)
-        model = _build(loader, config, dtype, revision, trust_remote_code)
+        dtype = dtype or config.dtype or next((s.dtype for s in stored.values() if s.dtype in FLOATS), torch.float32)
+        model = build_empty(loader, config, dtype, revision, trust_remote_code)
         for key, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and compat.stays_float32(model, key):
                 tensor.data = tensor.data.float()
         if model.can_generate():
-            model.generation_config = _generation_config(name, revision)
+            model.generation_config = read_generation_config(name, revision)
         return model.eval(), StoredWeights(name, _match(name, model, stored))
 
 
@@ -137,39 +95,25 @@ def open_or_load(
         return loaded, None
 
 
+def is_quantized(config: Any) -> bool:
+    return any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+
+
 def _unsupported(name: str, reason: str) -> UnsupportedError:
     return UnsupportedError(f"{name} cannot be loaded shard by shard: {reason}.")
 
 
-def _find_file(name: str, filename: str, revision: str | None) -> str | None:
-    try:
-        return cached_file(name, filename, revision=revision)
-    except OSError:
-        return None
-
-
 def _read_headers(name: str, config: Any, revision: str | None) -> dict[str, Stored]:
-    if _find_file(name, ADAPTER_CONFIG_NAME, revision):
+    if find_file(name, ADAPTER_CONFIG_NAME, revision):
         raise _unsupported(name, "it comes with an adapter")
     if getattr(config, "transformers_weights", None) or getattr(config, "extra_files", None):
         raise _unsupported(name, "its config names the weight files")
-    if single := _find_file(name, SAFE_WEIGHTS_NAME, revision):
-        paths = [single]
-    elif index := _find_file(name, SAFE_WEIGHTS_INDEX_NAME, revision):
-        shards = sorted(set(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()))
-        paths = [cached_file(name, shard, revision=revision) for shard in shards]
-    else:
-        raise _unsupported(name, "no safetensors files were found")
-    stored = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                header = file.get_slice(key)
-                stored[key] = Stored(os.path.abspath(path), key, tuple(header.get_shape()), header.get_dtype())
+    if not (stored := find_weights(name, revision)):
+        raise _unsupported(name, "no weight files were found")
     return stored
 
 
-def _build(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
+def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
     """Only parameters go to the meta device, each before it is initialized. Buffers are computed as usual."""
     thread = threading.get_ident()
 
@@ -186,7 +130,7 @@ def _build(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, t
         return loader.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **options)
 
 
-def _generation_config(name: str, revision: str | None) -> GenerationConfig:
+def read_generation_config(name: str, revision: str | None) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(name, revision=revision)
     except OSError:

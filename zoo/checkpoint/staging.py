@@ -41,7 +41,7 @@ class Staging:
 
     def commit(self) -> None:
         self._write_shard()
-        entry = self._name_shards()
+        entry = name_shards(self.path, self._shards, self._total_bytes, self._is_adapter)
         files = sorted(self.path.iterdir(), key=lambda file: file.name == entry)
         for file in files:
             with open(file, "rb+") as opened:
@@ -64,24 +64,24 @@ class Staging:
         self._total_bytes += self._held_bytes
         self._held, self._held_bytes = {}, 0
 
-    def _name_shards(self) -> str:
-        """Returns the name of the file that a loader opens first."""
-        count = len(self._shards)
-        if count == 1:
-            name = ADAPTER_SAFE_WEIGHTS_NAME if self._is_adapter else SAFE_WEIGHTS_NAME
-            return (self.path / "0").rename(self.path / name).name
-        weight_map: dict[str, str] = {}
-        for number, keys in enumerate(self._shards):
-            name = f"model-{number + 1:05}-of-{count:05}.safetensors"
-            (self.path / str(number)).rename(self.path / name)
-            weight_map |= dict.fromkeys(keys, name)
-        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
-        (self.path / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        return SAFE_WEIGHTS_INDEX_NAME
-
     def _stale_files(self) -> list[Path]:
         if self._is_adapter:  # a model beside it may be its base
             return [self.folder / ADAPTER_SAFE_WEIGHTS_NAME]
         # transformers would apply an earlier adapter on top of the new model.
         names = [SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME]
         return [self.folder / name for name in (*names, *filter(SHARD.fullmatch, os.listdir(self.folder)))]
+
+
+def name_shards(folder: Path, shards: list[list[str]], total_bytes: int, is_adapter: bool = False) -> str:
+    """Names the files 0, 1, ... that hold these keys. Returns the name of the file that a loader opens first."""
+    if len(shards) == 1:
+        name = ADAPTER_SAFE_WEIGHTS_NAME if is_adapter else SAFE_WEIGHTS_NAME
+        return (folder / "0").rename(folder / name).name
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(shards):
+        name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    return SAFE_WEIGHTS_INDEX_NAME

@@ -5,13 +5,14 @@ import sys
 import typer
 
 from zoo.cli.bench import bench
+from zoo.cli.convert import convert
 from zoo.cli.doctor import doctor
 from zoo.cli.generate import generate
 from zoo.cli.train import train
 from zoo.errors import ZooError
 
 app = typer.Typer(help="Run and fine-tune Hugging Face models fast.", no_args_is_help=True, add_completion=False)
-for command in (generate, train, bench, doctor):
+for command in (generate, train, convert, bench, doctor):
     app.command()(command)
 
 

@@ -1,9 +1,11 @@
 """A model's parameters and persistent buffers, under names that do not depend on how it is wrapped or sharded."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from zoo.training.checkpoints.codec import add_tensor
@@ -23,10 +25,26 @@ def difference(saved: Collection[str], here: Collection[str]) -> str:
     return "; ".join(parts)
 
 
+def origin(module: nn.Module) -> dict[str, Any] | None:
+    """What `zoo convert` needs to make a Hugging Face folder of a transformers model's checkpoint."""
+    model = getattr(module, "_orig_mod", module)
+    if not isinstance(model, transformers.PreTrainedModel):
+        return None
+    # Sharding and fusing add subclasses.
+    classes = [kind.__name__ for kind in type(model).__mro__ if getattr(transformers, kind.__name__, None) is kind]
+    try:
+        config = json.loads(model.config.to_json_string()) | {"architectures": classes[:1]}
+        generation = json.loads(model.generation_config.to_json_string()) if model.can_generate() else None
+    except (TypeError, ValueError, AttributeError):  # a setting that JSON cannot hold must not stop a run
+        return None
+    return {"name": str(model.name_or_path), "config": config, "generation_config": generation}
+
+
 class ModelState:
     """The live tensors. They are not taken from `state_dict`, whose hooks may return copies."""
 
     def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self.with_extra_state: dict[str, nn.Module] = {}
         names: dict[torch.Tensor, set[str]] = {}
         for path, part in module.named_modules(remove_duplicate=False):
@@ -41,7 +59,7 @@ class ModelState:
 
     def describe(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         stored = {name: add_tensor(tensor, ("model", name), tensors) for tensor, name in self.names.items()}
-        return {"tensors": stored, "ties": self.ties}
+        return {"tensors": stored, "ties": self.ties, "origin": origin(self.module)}
 
     def check(self, reader: Reader) -> None:
         saved = reader.index["model"]

@@ -1,0 +1,134 @@
+"""A conversion: detect, check, then stream one tensor at a time."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from zoo import compat
+from zoo.checkpoint import layout
+from zoo.checkpoint.export import _parse_size
+from zoo.checkpoint.files import find_file
+from zoo.checkpoint.load import loading, model_class
+from zoo.checkpoint.rank_shards import rank_file, write_manifest
+from zoo.checkpoint.sliced import build_empty, is_quantized
+from zoo.convert.destination import check_destination, staged
+from zoo.convert.detect import Found, detect
+from zoo.convert.match import match
+from zoo.convert.writer import Entry, Writer, write_shards
+from zoo.errors import InputError, UnsupportedError
+from zoo.inference.tensor_parallel import _plan
+from zoo.ops.cpu.memory import return_freed_memory
+from zoo.parallel.split import Split
+
+COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("spm.model", "source.spm", "target.spm", "normalizer.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    dtype: torch.dtype | None = None,
+    max_shard_size: int | str | None = None,
+    config: str | None = None,
+    tp: int | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Returns a line that says what was done."""
+    name, folder = os.path.expanduser(source), Path(destination).expanduser().resolve()
+    if tp and max_shard_size:
+        raise InputError("--tp writes one file for each rank. Leave --max-shard-size out.")
+    limit = _parse_size("2GB" if max_shard_size is None else max_shard_size)
+    check_destination(folder, Path(name), overwrite)
+    found = detect(name, config)
+    model = _empty_model(name, found)
+    keys, copied = match(model, found.source, found.is_model)
+    splits = _splits(model, tp, keys) if tp else {}
+    state, shapes = model.state_dict(), dict(found.source.shapes)
+    outline = {entry: state[entry].to("meta") for entry in keys}
+
+    def read(key: str) -> Tensor:
+        return_freed_memory()
+        with loading(name):
+            return found.source.tensors[key]()
+
+    def entries(units: list[layout.Unit]) -> Iterator[Entry]:
+        for unit in tqdm(units, desc="Converting", disable=None):
+            tensors = unit.convert({entry: read(keys.get(entry, entry)) for entry in unit.names})
+            for key in list(tensors):
+                casts = dtype and tensors[key].is_floating_point()
+                stored = (torch.float32 if compat.stays_float32(model, key, dtype) else dtype) if casts else None
+                stored = stored or tensors[key].dtype
+                written[key] = tensors[key].to("meta", stored)
+                yield key, tensors.pop(key), stored
+
+    written: dict[str, Tensor] = {}
+    with staged(folder, overwrite) as new:
+        units = layout.plan(model, outline, new)
+        if tp:  # a rank's part is cut from the weight as the model holds it
+            units = [layout.Unit([entry], dict) for unit in units for entry in unit.names]
+        units += [layout.Unit([key], dict) for key in copied]
+        empty = {key: torch.empty(shapes[key], device="meta") for key in copied} | outline
+        shapes = {key: tuple(t.shape) for u in units for key, t in u.convert({n: empty[n] for n in u.names}).items()}
+        if tp:
+            _write_ranks(new, entries(units), shapes, {key: splits[key] for key in shapes if key in splits}, tp)
+        else:
+            write_shards(new, entries(units), shapes, limit)
+        layout._write_configs(model, written, new)  # again, now that the types are known
+        has_tokenizer = _copy_companions(found.home, new)
+    size, form = sum(tensor.nbytes for tensor in written.values()), f"shards for {tp} ranks" if tp else "safetensors"
+    return (
+        f"Converted {found.source.kind} to {form} in {destination}: {type(model).__name__}, {len(written)} tensors, "
+        f"{size / 1e6:,.1f} MB, {'with its' if has_tokenizer else 'found no'} tokenizer."
+    )
+
+
+def _empty_model(name: str, found: Found) -> Any:
+    config = found.source.config
+    if is_quantized(config):
+        raise UnsupportedError(f"{name} is quantized, and zoo converts only plain weights. Convert the original.")
+    with loading(name), torch.device("meta"):
+        model = build_empty(model_class(config, False), config, torch.float32, None, False)
+    if found.generation_config is not None and model.can_generate():
+        model.generation_config = found.generation_config
+    return model
+
+
+def _splits(model: Any, size: int, keys: dict[str, str]) -> dict[str, Split]:
+    splits = _plan(model, None, size)[0].parameters(model)
+    if reshaped := splits.keys() - keys.keys():
+        raise UnsupportedError(f"transformers assembles {min(reshaped)} as it loads. Convert without --tp.")
+    return {name: split for name, split in splits.items() if split.dim is not None}
+
+
+def _write_ranks(
+    folder: Path, entries: Iterable[Entry], shapes: dict[str, tuple[int, ...]], splits: dict[str, Split], size: int
+) -> None:
+    writers = [Writer(folder / rank_file(rank, size), shapes) for rank in range(size)]
+    for key, tensor, dtype in entries:
+        for rank, writer in enumerate(writers if key in splits else writers[:1]):
+            writer.add(key, splits[key].take(tensor, rank) if key in splits else tensor, dtype)
+        del tensor  # before the next is read
+    for writer in writers:
+        writer.finish()
+    write_manifest(folder, size, splits)
+
+
+def _copy_companions(home: str | None, folder: Path) -> bool:
+    """Returns whether there were any."""
+    # A checkpoint may name a model that is gone. Ask once, since each miss may wait for the network.
+    if home is None or not (os.path.isdir(home) or find_file(home, "config.json", None)):
+        return False
+    paths = {name: path for name in COMPANIONS if (path := find_file(home, name, None))}
+    for name, path in paths.items():
+        shutil.copyfile(path, folder / name)
+    return bool(paths)
