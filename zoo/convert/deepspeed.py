@@ -73,7 +73,7 @@ def _layout(folder: Path) -> tuple[str, Layout]:
         layout = dict(_stages_1_and_2(groups, optimizers)) if optimizers else {}
         whole = list(saved)  # buffers, and parameters that no optimizer holds
     for alias, name in _ties(model, {} if is_stage_3 else saved):
-        if name in layout or alias in layout:
+        if (name in layout) != (alias in layout):
             layout[alias] = layout[name] = layout.get(name) or layout[alias]
     for name in whole:
         if name not in layout and isinstance(tensor := saved[name], Stored):
