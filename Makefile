@@ -8,13 +8,17 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training notebooks
+.PHONY: demo test test-models test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
 	$(BIN)/zoo bench $(DEMO_MODEL)
 
-test: lint test-sanitized test-cuda
+# Two parts at a time, as most of each is one compiler or one interpreter. Threads that wait must then not spin.
+test: .venv/.extra-dev
+	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 lint test-models test-cuda test-sanitized
+
+test-models: .venv/.extra-dev
 	$(BIN)/pytest -q --ignore tests/cuda
 
 test-full: test test-oldest .venv/.extra-bench .venv/.extra-notebooks

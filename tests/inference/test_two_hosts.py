@@ -40,7 +40,7 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--mount"]
 
 @pytest.mark.slow
 def test_a_model_split_over_two_hosts():
-    trial = [*ISOLATED, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    trial = [*ISOLATED, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
     if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
     meeting = {"MASTER_ADDR": "10.99.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "ZOO_TIMEOUT": "90"}
