@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 
 import zoo
 from tests.checkpoint.test_sliced import bert, edit_config, mixtral, peak_growth, rewrite, save_bin, untie, wide
+from tests.convert.samples.deepspeed.make import CONFIG
 from tests.models import FAMILIES, assert_close, prompt, tiny
 from tests.training.runs import batches, share, steady
 from zoo.cli import app
@@ -117,6 +119,25 @@ def test_the_newest_training_checkpoint_needs_no_config(ranks, tmp_path):
         file.write(b"x")
     with pytest.raises(CheckpointError, match=r"rank1\.safetensors was altered"):
         convert(tmp_path / "run", tmp_path / "other")
+
+
+def test_a_deepspeed_checkpoint(tmp_path, monkeypatch):
+    folder = Path(__file__).parent / "samples" / "deepspeed" / "zero3-bf16"
+    hf.GPT2Config(**CONFIG).save_pretrained(config := str(tmp_path / "config"))
+    with pytest.raises(InputError, match="no place for 2 weights"):  # the sample's model has buffers of its own
+        convert(folder, tmp_path / "out", config=config)
+    monkeypatch.setattr("zoo.convert.match.COMPUTED", re.compile("^(scale|counts)$"))
+    assert "DeepSpeed" in convert(folder, tmp_path / "out", config=config)
+    expected = load_file(folder / "expected.tensors")
+    assert_holds(tmp_path / "out", tiny("gpt2"), {key: t for key, t in expected.items() if "." in key})
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-dist"])
+def test_a_megatron_checkpoint(name, tmp_path):
+    folder = Path(__file__).parent / "samples" / "megatron" / name
+    assert "Megatron" in convert(folder, tmp_path)
+    model, expected = hf.AutoModelForCausalLM.from_pretrained(tmp_path), load_file(folder / "expected.tensors")
+    assert_close(model(expected["ids"]).logits, expected["logits"][..., : model.config.vocab_size])
 
 
 def test_a_lora_checkpoint_is_refused(tmp_path):
