@@ -45,7 +45,7 @@ def save_pretrained(
         if not isinstance(value, Tensor):
             raise UnsupportedError(f"{name} is not a tensor, so safetensors cannot hold it. Use full_state_dict.")
     dtypes = {name: dtypes.get(name, tensor.dtype) for name, tensor in state.items()}
-    limit = _parse_size(max_shard_size)
+    limit = parse_size(max_shard_size)
     # Only transformers reads an index.
     staging = Staging(folder, limit if isinstance(module, PreTrainedModel) and not is_adapter else math.inf, is_adapter)
     units: list[layout.Unit] = []
@@ -96,7 +96,7 @@ def _writing(world: World, folder: Path) -> Iterator[None]:
             ) from error
 
 
-def _parse_size(size: int | str) -> int:
+def parse_size(size: int | str) -> int:
     try:
         if (count := convert_file_size_to_int(size)) > 0:
             return count

@@ -74,7 +74,7 @@ def _plan_model(model: PreTrainedModel, outline: Tensors, folder: Path) -> list[
     state, ties = model.state_dict(keep_vars=True), model.get_expanded_tied_weights_keys(all_submodels=True)
     unsaved = compat.unsaved_names(model) | {name for name in ties if state.get(name) is state.get(ties[name])}
     outline = {name: tensor for name, tensor in outline.items() if name not in unsaved}
-    _write_configs(model, outline, folder)
+    write_configs(model, outline, folder)
 
     convert = functools.partial(compat.to_stored_layout, model)
     units, expected = _trace(outline, convert(outline))
@@ -100,7 +100,7 @@ def _block_of(name: str) -> str:
     return ".".join(parts[: len(list(takewhile(lambda part: not part.isdigit(), parts))) + 1])
 
 
-def _write_configs(model: PreTrainedModel, outline: Tensors, folder: Path) -> None:
+def write_configs(model: PreTrainedModel, outline: Tensors, folder: Path) -> None:
     sizes: Counter[torch.dtype] = Counter()
     for tensor in outline.values():
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()

@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 
 from zoo import compat
 from zoo.checkpoint import layout
-from zoo.checkpoint.export import _parse_size
+from zoo.checkpoint.export import parse_size
 from zoo.checkpoint.files import find_file
 from zoo.checkpoint.load import loading, model_class
 from zoo.checkpoint.rank_shards import rank_file, write_manifest
@@ -22,7 +22,7 @@ from zoo.convert.detect import Found, detect
 from zoo.convert.match import match
 from zoo.convert.writer import Entry, Writer, write_shards
 from zoo.errors import InputError, UnsupportedError
-from zoo.inference.tensor_parallel import _plan
+from zoo.inference.tensor_parallel import choose_plan
 from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel.split import Split
 
@@ -47,7 +47,7 @@ def convert(
     name, folder = os.path.expanduser(source), Path(destination).expanduser().resolve()
     if tp and max_shard_size:
         raise InputError("--tp writes one file for each rank. Leave --max-shard-size out.")
-    limit = _parse_size("2GB" if max_shard_size is None else max_shard_size)
+    limit = parse_size("2GB" if max_shard_size is None else max_shard_size)
     check_destination(folder, Path(name), overwrite)
     found = detect(name, config)
     model = _empty_model(name, found)
@@ -83,7 +83,7 @@ def convert(
             _write_ranks(new, entries(units), shapes, {key: splits[key] for key in shapes if key in splits}, tp)
         else:
             write_shards(new, entries(units), shapes, limit)
-        layout._write_configs(model, written, new)  # again, now that the types are known
+        layout.write_configs(model, written, new)  # again, now that the types are known
         has_tokenizer = _copy_companions(found.home, new)
     size, form = sum(tensor.nbytes for tensor in written.values()), f"shards for {tp} ranks" if tp else "safetensors"
     return (
@@ -104,7 +104,7 @@ def _empty_model(name: str, found: Found) -> Any:
 
 
 def _splits(model: Any, size: int, keys: dict[str, str]) -> dict[str, Split]:
-    splits = _plan(model, None, size)[0].parameters(model)
+    splits = choose_plan(model, None, size)[0].parameters(model)
     if reshaped := splits.keys() - keys.keys():
         raise UnsupportedError(f"transformers assembles {min(reshaped)} as it loads. Convert without --tp.")
     return {name: split for name, split in splits.items() if split.dim is not None}

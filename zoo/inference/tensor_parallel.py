@@ -44,7 +44,7 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
         with world.together():
             if any(RECORD in vars(module) for module in model.modules()):
                 revert(model)
-            plan, is_fused = _plan(model, options["tp_plan"], team.size)
+            plan, is_fused = choose_plan(model, options["tp_plan"], team.size)
             _take_parts(model, plan, team, stored, options["dtype"], world)
         with world.together(), team.call("init_inference", str), warnings.catch_warnings():
             if not is_fused and (world.rank or options["tp_plan"]):
@@ -81,8 +81,8 @@ def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
     return described
 
 
-def _plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> tuple[ShardPlan, bool]:
-    """And whether it is a policy's."""
+def choose_plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> tuple[ShardPlan, bool]:
+    """The plan, and whether it is a policy's."""
     plan, matches = ShardPlan(size), list(find_matches(model, {}))
     try:
         policies = [match.policy(match.backbone.config) for match in matches]
