@@ -1,6 +1,5 @@
 """Forms the groups of ranks that share a model, and gives each CPU rank cores of its own."""
 
-import fcntl
 import os
 import socket
 from contextlib import suppress
@@ -35,6 +34,8 @@ def _new_team(world: World, size: int) -> ops.Team:
         _bind_cores(world)
         with world.guard():
             if shared := share_file(group, size * MAILBOX_BYTES):
+                import fcntl  # Windows has none, and never gets here
+
                 team.descriptor, memory = shared
                 fcntl.lockf(team.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, team.rank)
                 team.mailboxes = torch.frombuffer(memory, dtype=torch.int64).view(size, -1)
