@@ -315,3 +315,14 @@ def test_from_inference_to_training_and_back():
     assert_close(zoo.init_inference(model)(ids).logits, plain(ids).logits)
     assert_fused(model)
     assert type(zoo.revert(model)) is type(plain)
+
+
+def test_recomputation_sees_the_device_of_a_block_that_is_called_by_keyword(monkeypatch):
+    """torch restores the generators of only those GPUs that hold a positional argument."""
+    seen, infer = [], torch.utils.checkpoint._infer_device_type
+    monkeypatch.setattr(torch.utils.checkpoint, "_infer_device_type", lambda *args: seen.extend(args) or infer(*args))
+    model, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(2, 256)
+    zoo.init_training(model, activation_checkpointing="full")
+    model[0](input=x).sum().backward()
+    assert any(value is x for value in seen)
+    torch.testing.assert_close(model[0].weight.grad, x.sum(0).expand(256, -1))

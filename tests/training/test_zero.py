@@ -307,3 +307,114 @@ def test_a_rank_that_stops_answering_fails_the_others_within_the_time_out(ranks,
 
     with pytest.raises(zoo.ZooError, match=r"Rank 0 lost contact.*within 4 s"):
         ranks(2).run(train, timeout=60)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_passes_without_gradients_before_and_within_a_step(ranks, stage):
+    def loss_fn(model, batch):
+        loss = model.lm_head(model(**batch, output_hidden_states=True).hidden_states[-2]).square().mean()
+        with torch.no_grad():
+            model(**batch)
+        return loss
+
+    def train():
+        engine = zoo.init_training(steady(), zero_stage=stage, optimizer=sgd)
+        with torch.inference_mode():
+            engine.evaluate(batches(1))
+        return engine_run(engine, batches(2), lambda model, batch: (loss_fn(model, batch), 1))
+
+    assert_same_run(ranks(2).run(train)[0], plain_run(steady(), batches(2), sgd, loss_fn=loss_fn))
+
+
+class Chain(nn.Module):
+    def __init__(self, scaled):
+        super().__init__()
+        torch.manual_seed(2)
+        self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(3))
+        self.scale = nn.Parameter(torch.rand(256)) if scaled else 1
+
+    def forward(self, x, depth=3):
+        for layer in self.layers[:depth]:
+            x = layer(x)
+        return {"loss": (x * self.scale).square().mean()}
+
+
+@pytest.mark.parametrize("scaled", [True, False], ids=["a weight outside the blocks", "none"])
+def test_a_rank_that_left_an_evaluation_early_keeps_in_step(ranks, scaled):
+    batch = {"x": torch.ones(2, 256)}
+
+    def train():
+        engine = zoo.init_training(Chain(scaled), zero_stage=3, optimizer=sgd)
+        with torch.no_grad():
+            loss = engine(**batch, depth=2 + engine.dp_rank)["loss"]
+        engine.evaluate([batch] * engine.dp_rank)
+        return loss, engine_run(engine, [batch] * 2, fused=False)
+
+    expected = plain_run(Chain(scaled), [batch] * 2, sgd, loss_fn=lambda model, batch: model(**batch)["loss"])
+    for depth, (loss, run) in enumerate(ranks(2).run(train, timeout=60), 2):
+        torch.testing.assert_close(loss, Chain(scaled)(**batch, depth=depth)["loss"])
+        assert_same_run(run, expected)
+
+
+def test_a_block_fetched_for_a_failed_backward_pass_does_not_outlive_a_resume(ranks, tmp_path):
+    batch = {"x": torch.ones(2, 256)}
+
+    def fail_in_backward(layer, args, output):
+        output.register_hook(lambda grad: 1 / 0)
+
+    def train():
+        engine = zoo.init_training(Chain(True), zero_stage=3, optimizer=sgd)
+        engine.save_checkpoint(tmp_path)
+        first = engine.train_step(batch)
+        with engine.layers[2].register_forward_hook(fail_in_backward), pytest.raises(ZeroDivisionError):
+            engine.train_step(batch)
+        engine.load_checkpoint(tmp_path)
+        assert engine.train_step(batch) == first
+
+    ranks(2).run(train)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_later_freezing_holds_and_unfreezing_is_refused(ranks, stage):
+    def train():
+        model = steady()
+        model.model.norm.requires_grad_(False)
+        engine = zoo.init_training(model, zero_stage=stage, optimizer=sgd)
+        model.lm_head.requires_grad_(False)
+        assert torch.equal(engine_run(engine, batches(2))[1]["lm_head.weight"], steady().lm_head.weight)
+        model.model.norm.requires_grad_(True)
+        with pytest.raises(zoo.ZooError, match=r"model\.norm\.weight was added or unfrozen"):
+            engine_run(engine, batches(1))
+
+    ranks(2).run(train)
+
+
+def test_cudnn_does_not_move_an_rnns_weights_away_from_the_gathers(ranks):
+    def rnn():
+        torch.manual_seed(2)
+        return nn.LSTM(4, 4, batch_first=True)
+
+    def flatten_as_on_a_gpu(module):
+        for weight in module._flat_weights:
+            weight.data = weight.data.clone()
+
+    def loss_fn(model, batch):
+        return model(batch["x"])[0].square().mean()
+
+    def train():
+        engine = zoo.init_training(rnn(), zero_stage=2, optimizer=sgd)
+        with mock.patch.object(nn.RNNBase, "flatten_parameters", flatten_as_on_a_gpu):
+            return engine_run(engine, data, loss_fn, fused=False)
+
+    data = [{"x": torch.ones(2, 3, 4)}] * 3
+    assert_same_run(ranks(2).run(train)[0], plain_run(rnn(), data, sgd, loss_fn=loss_fn))
+
+
+def test_reentrant_checkpointing_in_stage_0_is_named(ranks):
+    def train():
+        model = bert()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        with pytest.raises(zoo.ZooError, match="use_reentrant=False"):
+            engine_run(zoo.init_training(model, zero_stage=0), batches(1))
+
+    ranks(2).run(train)

@@ -43,6 +43,14 @@ def end_pass(root: Any) -> None:
         part._training_state = TrainingState.IDLE
 
 
+def end_prefetching(root: Any) -> None:
+    """A backward pass fetches ahead by a record of the forward passes, which grows apart where ranks do."""
+    for group in _groups(root):
+        group.wait_for_unshard()  # what a failed pass has fetched would be used later, whatever the weights are then
+        group.comm_ctx.post_forward_order.clear()
+        group._post_forward_indices.clear()
+
+
 def reduce_held_gradients(root: Any) -> None:
     """Unit by unit, in a fixed order."""
     root._get_fsdp_state()._root_post_backward_final_callback()

@@ -33,4 +33,10 @@ def recomputed_forward(original: Callable[..., Any], block: nn.Module, /, *args:
         return original(block, *args, **kwargs)
     selective = functools.partial(create_selective_checkpoint_contexts, COSTLY)
     contexts = selective if training.checkpointing == "selective" else noop_context_fn
-    return checkpoint(functools.partial(original, block, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    count, names = len(args), list(kwargs)
+
+    def run(*values: Any) -> Any:
+        return original(block, *values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    # Dropout repeats only on the GPUs that checkpoint finds among its positional arguments.
+    return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, context_fn=contexts)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from zoo.errors import UnsupportedError
 from zoo.parallel import World
 
 
@@ -45,7 +46,15 @@ class Replicas:
                     stack.enter_context(parameter.register_post_accumulate_grad_hook(self._into_bucket))
             if not is_last:
                 stack.enter_context(self._ddp.no_sync())
-            self._ddp(loss).backward()
+            try:
+                self._ddp(loss).backward()
+            except RuntimeError as error:
+                if "mark a variable ready only once" not in str(error):
+                    raise
+                raise UnsupportedError(
+                    "Stage 0 cannot reduce the gradients of a nested backward pass. "
+                    "Checkpoint with use_reentrant=False, or pass activation_checkpointing to init_training instead."
+                ) from error
         if is_last:
             self._views |= {parameter: parameter.grad for parameter in self.parameters if parameter.grad is not None}
         return None

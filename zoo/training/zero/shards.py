@@ -41,6 +41,9 @@ def shard(model: nn.Module, units: list[nn.Module], settings: Settings, dtype: t
     offload = OffloadPolicy()
     if settings.offload_optimizer or settings.offload_params:
         offload = CPUOffloadPolicy(pin_memory=settings.pin_memory and world.device.type == "cuda")
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN would move the weights to a buffer that no later gather fills
+            vars(module)["flatten_parameters"] = lambda: None
     for unit in (*self_contained(model, units), model):
         converter.convert(unit)
         for parameter in unit.parameters():
@@ -64,7 +67,8 @@ class Shards(Replicas):
         self._stage, self._reduce_dtype = settings.stage, settings.reduce_dtype
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._scalars = [p for p in model.parameters() if p.requires_grad and not isinstance(p, DTensor)]
-        self.parameters = list(model.parameters())
+        self._masters = dict(model.named_parameters())
+        self.parameters = list(self._masters.values())
         self._collectives = Collectives(self._units, world.mesh(settings.shard_size), settings.reduce_dtype)
         fsdp.start(model)
         self._weights = fsdp.trainable_weights(model)
@@ -75,6 +79,9 @@ class Shards(Replicas):
             unit.register_forward_pre_hook(self._before_unit(index), prepend=True)
         if self._stage == 3:
             model.register_forward_hook(self._after_model)
+            for unit in self._units:  # the first gather makes the buffers, and those of inference mode cannot train
+                unit.unshard()
+                unit.reshard()
         else:
             fsdp.keep_gathered_in_state_dict(model)
         self._set_apart(self._stage == 1)
@@ -91,6 +98,7 @@ class Shards(Replicas):
     def backward(self, loss: Tensor, is_last: bool) -> None:
         if not self._apart and self.world.size > 1:
             self._agree(f"backward {self._trace} {self._used_weights(loss).hex()}")
+        self._units[0].unshard()  # a later pass may have let go of it, and a head may be used outside of forward
         self._in_backward, self._trace = True, 0
         with ExitStack() as stack:
             stack.callback(setattr, self, "_in_backward", False)
@@ -122,6 +130,8 @@ class Shards(Replicas):
     def masters(self) -> Iterator[None]:
         self.regroup()
         self._average_scalars()
+        for name, shown in self.model.named_parameters():  # in stages 1 and 2, what a user freezes is a copy
+            self._masters.get(name, shown).requires_grad = shown.requires_grad
         self._reshard()
         try:
             yield
@@ -180,6 +190,7 @@ class Shards(Replicas):
 
     def _reshard(self) -> None:
         fsdp.end_pass(self.model)
+        fsdp.end_prefetching(self.model)
         for unit in self._units:
             unit.reshard()
 
@@ -187,8 +198,10 @@ class Shards(Replicas):
         return lambda unit, args: self.announce(f"unit {index}")
 
     def _after_model(self, model: Any, args: Any, output: Any) -> None:
-        if not torch.is_grad_enabled() and not self._apart:
-            model.reshard()
+        if not torch.is_grad_enabled():
+            self._agree("end")  # or, with a rank that runs on, this one would have more to gather
+            if not self._apart:
+                model.reshard()
 
     def _used_weights(self, loss: Tensor) -> bytes:
         leaves, seen, waiting = set(), set(), [loss.grad_fn]
