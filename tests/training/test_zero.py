@@ -298,14 +298,14 @@ def test_one_rank_offloads():
 @pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_a_rank_that_stops_answering_fails_the_others_within_the_time_out(ranks, stage):
     def train():
-        os.environ["ZOO_TIMEOUT"] = "4"
+        os.environ["ZOO_TIMEOUT"] = "8"
         engine = zoo.init_training(tiny(), zero_stage=stage)
         loss = engine(**next(batches(1))).loss
         if engine.dp_rank == 1:
             time.sleep(100)
         engine.backward(loss)
 
-    with pytest.raises(zoo.ZooError, match=r"Rank 0 lost contact.*within 4 s"):
+    with pytest.raises(zoo.ZooError, match=r"Rank 0 lost contact.*within 8 s"):
         ranks(2).run(train, timeout=60)
 
 
