@@ -79,16 +79,12 @@ def module_state(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module), module._modules, module._forward_hooks, module._forward_pre_hooks]
 
 
-def intercepting_mode() -> str | None:
+def intercepting_mode(counts_dispatch_modes: bool = True) -> str | None:
     """Names something, active in this thread, that must see the original operations or modules."""
-    return hook_or_transform() or ("a dispatch mode is active" if torch._C._len_torch_dispatch_stack() else None)
-
-
-def hook_or_transform() -> str | None:
     if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
         return "a torch.jit or torch.func transform is active"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
+    if (counts_dispatch_modes and torch._C._len_torch_dispatch_stack()) or forward_ad._current_level >= 0:
+        return "a dispatch mode or forward-mode differentiation is active"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global module hook is set"
     return None

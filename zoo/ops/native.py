@@ -32,7 +32,7 @@ class NativeBackend(ABC):
     def empty(self, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return like.new_empty(rows, width, dtype=dtype)
 
-    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int) -> Tensor:
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int = 0) -> Tensor:
         rows, width = ids.shape[0], table.shape[1]
         out = self.empty(table, rows, width, torch.float32)
         args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, width=width, dtype=DTYPES[table.dtype])

@@ -48,7 +48,7 @@ class ReferenceBackend:
     name = "reference"
     detail = "plain PyTorch"
 
-    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int) -> Tensor:
+    def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int = 0) -> Tensor:
         own = (ids - first).clamp(0, len(table) - 1)
         rows = table[own].float().masked_fill((own != ids - first)[:, None], 0)
         return rows if residual is None else rows + residual

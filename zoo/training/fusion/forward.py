@@ -86,7 +86,8 @@ def _run(training: Training, stack: TrainingStack, call: Call) -> Any:
 def linear_forward(original: Callable[..., Tensor], layer: Any, /, x: Tensor) -> Tensor:
     """For a head, and for the layers inside an adapter."""
     training = training_of(layer)
-    is_plain = type(x) is Tensor and x.numel() and x.device == layer.weight.device and not compat.hook_or_transform()
+    is_watched = compat.intercepting_mode(counts_dispatch_modes=False)
+    is_plain = type(x) is Tensor and x.numel() and x.device == layer.weight.device and not is_watched
     if training is None or not is_plain or (dtype := compute_dtype(layer.weight)) not in ops.DTYPES:
         return original(layer, x)
     linear = ops.Linear(layer.weight.t() if isinstance(layer, Conv1D) else layer.weight, layer.bias)

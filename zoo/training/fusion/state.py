@@ -31,8 +31,10 @@ class Proven:
 
     def stack(self, backbone: nn.Module) -> TrainingStack:
         """Raises Fallback if the user has changed something that the fused form would pass over."""
-        if reason := compat.hook_or_transform() or (backbone._modules != self._children and "a module was replaced"):
+        if reason := compat.intercepting_mode(counts_dispatch_modes=False):  # torch's checkpointing sets such modes
             raise Fallback(reason)
+        if backbone._modules != self._children:
+            raise Fallback("a module was replaced")
         for path, module, children, forward in self._bypassed:
             if module._modules != children or original_class(module).forward is not forward:
                 raise Fallback(f"{path} was changed after init_training")
