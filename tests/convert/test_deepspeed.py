@@ -44,7 +44,7 @@ def test_fresh_checkpoints_equal_deepspeeds_consolidation(ranks, tmp_path):
     with closing(ranks(2)) as pool:  # no other test should get ranks that DeepSpeed has set up
         for stage, precision in product((1, 2, 3), ("fp32", "bf16", "fp16")):
             folder = tmp_path / f"zero{stage}-{precision}"
-            pool.run(make.train, folder, precision, {"stage": stage})
+            pool.run(make.train, folder, precision, {"stage": stage}, timeout=500)  # DeepSpeed compiles at first use
             assert_expected(open_deepspeed(folder), folder)
 
 
