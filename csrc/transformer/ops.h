@@ -27,6 +27,11 @@ enum Op {
   OP_SQUARES,
   OP_ADAM,
   OP_EXCHANGE,
+  OP_CONV,
+  OP_ATTEND,
+  OP_GROUP_NORM,
+  OP_BIAS_RESIDUAL,
+  OP_FINGERPRINT,
 };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS };
@@ -386,4 +391,65 @@ struct AdamArgs {
   double beta1;
   double beta2;
   double eps;
+};
+
+// ---- Diffusion. Images are [batch, height, width, channels] ----
+
+// CPU only. out = conv(input) + bias + residual. A linear layer is a convolution of size 1.
+struct ConvArgs {
+  i64 op;
+  const void* input;
+  i64 dtype;  // of the input, the weight and the result
+  i64 batch;
+  i64 height;
+  i64 width;
+  i64 channels;
+  const void* weight;  // [features, size, size, channels]
+  i64 features;
+  i64 size;
+  i64 stride;
+  i64 padding;  // zeros above and to the left. Below and to the right there are as many as the result needs
+  i64 doubles;  // each pixel of the input stands for 2 by 2
+  i64 out_height;
+  i64 out_width;
+  const void* bias;  // optional
+  i64 bias_dtype;
+  const void* residual;  // optional
+  i64 residual_dtype;
+  void* out;
+  i64 phase;
+  float* workspace;
+};
+
+// CPU only. Attention without a cache. The rows of each operand are [batch, tokens].
+struct AttendArgs {
+  i64 op;
+  HeadRows query;
+  HeadRows key;
+  HeadRows value;
+  i64 dtype;
+  i64 batch;
+  i64 queries;
+  i64 keys;
+  i64 heads;
+  i64 head_dim;
+  double scale;
+  i64 causal;             // query i sees the keys up to i
+  const float* bias;      // optional [batch, heads, queries, keys], added to the scores; dense only in the last
+  i64 bias_batch_stride;  // 0 where it is the same for all
+  i64 bias_head_stride;
+  i64 bias_query_stride;
+  void* out;  // [batch, queries, heads, head_dim]
+};
+
+struct GroupNormArgs {
+  i64 op;
+};
+
+struct BiasResidualArgs {
+  i64 op;
+};
+
+struct FingerprintArgs {
+  i64 op;
 };

@@ -10,8 +10,6 @@
 
 #include "worker.h"
 
-#define ZOO_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace zoo {
 namespace {
 
@@ -100,6 +98,11 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_SQUARES: return run(*(const SquaresArgs*)args, worker);
     case OP_EXCHANGE: return run(*(const ExchangeArgs*)args, worker);
     case OP_ADAM: return run(*(const AdamArgs*)args, worker);
+    case OP_CONV: return run(*(const ConvArgs*)args, worker);
+    case OP_ATTEND: return run(*(const AttendArgs*)args, worker);
+    case OP_GROUP_NORM: return run(*(const GroupNormArgs*)args, worker);
+    case OP_BIAS_RESIDUAL: return run(*(const BiasResidualArgs*)args, worker);
+    case OP_FINGERPRINT: return run(*(const FingerprintArgs*)args, worker);
   }
 }
 

@@ -5,6 +5,8 @@
 
 #include "simd.h"
 
+#define ZOO_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace zoo {
 
 struct Range {
@@ -101,6 +103,11 @@ void run(const SelfAttentionArgs&, const Worker&);
 void run(const CrossEntropyArgs&, const Worker&);
 void run(const SquaresArgs&, const Worker&);
 void run(const AdamArgs&, const Worker&);
+void run(const ConvArgs&, const Worker&);
+void run(const AttendArgs&, const Worker&);
+void run(const GroupNormArgs&, const Worker&);
+void run(const BiasResidualArgs&, const Worker&);
+void run(const FingerprintArgs&, const Worker&);
 void run(const ExchangeArgs&, const Worker&);  // throws LostRank
 
 }  // namespace zoo

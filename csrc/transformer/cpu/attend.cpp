@@ -1,0 +1,4 @@
+#include "worker.h"
+namespace zoo {
+void run(const AttendArgs&, const Worker&) {}
+}

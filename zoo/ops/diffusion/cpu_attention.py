@@ -1,0 +1,3 @@
+from zoo.ops.diffusion.reference import DiffusionOps
+
+attend = DiffusionOps.attention

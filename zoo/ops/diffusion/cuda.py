@@ -1,0 +1,5 @@
+from zoo.ops.diffusion.native import NativeOps
+
+
+class CudaOps(NativeOps):
+    pass

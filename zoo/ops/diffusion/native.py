@@ -1,0 +1,5 @@
+from zoo.ops.diffusion.reference import DiffusionOps
+
+
+class NativeOps(DiffusionOps):
+    pass

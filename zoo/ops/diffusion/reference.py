@@ -1,0 +1,73 @@
+"""Each diffusion op in plain PyTorch. This is their definition, and autograd gives their gradients."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.ops.diffusion.operands import Conv, GroupNorm
+from zoo.ops.training import Branch, Kernels
+from zoo.ops.weights import Linear
+
+
+class DiffusionOps:
+    """Images are dense [batch, height, width, channels], and tokens dense [..., width].
+
+    A result has the type of the first argument. Weights, biases and residuals may be of another float type, as
+    float32 masters are in training.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels  # LayerNorm + residual and GEGLU are the decoders' `residual_norm` and `activate`
+        self.name = kernels.name
+
+    def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
+        """conv(x) + bias + residual."""
+        image = x.permute(0, 3, 1, 2)
+        if conv.doubles:
+            image = F.interpolate(image, scale_factor=2.0)
+        before, after = conv.padding
+        if before != after:
+            image, before = F.pad(image, conv.padding * 2), 0
+        product = F.conv2d(image, conv.weight.to(x.dtype), None, conv.stride, before)
+        return self.bias_residual(Branch(product.permute(0, 2, 3, 1).contiguous(), conv.bias), residual)
+
+    def linear(self, x: Tensor, linear: Linear, residual: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias + residual."""
+        weight, bias = linear.weight.to(x.dtype), linear.bias
+        if residual is None:
+            return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+        return self.bias_residual(Branch(F.linear(x, weight), bias), residual)
+
+    def bias_residual(self, branch: Branch, residual: Tensor | None) -> Tensor:
+        """product + bias + residual, rounded once."""
+        terms = [term for term in (branch.bias, residual) if term is not None]
+        return sum(terms, branch.product.float()).to(branch.product.dtype) if terms else branch.product
+
+    def group_norm(self, branch: Branch, norm: GroupNorm, shift: Tensor | None = None, silu: bool = False) -> Tensor:
+        """Of product + bias + shift. The product is [batch, ..., channels], and the shift [batch, channels]."""
+        shape = branch.product.shape
+        x = branch.product.float().reshape(shape[0], -1, shape[-1])
+        x = x if branch.bias is None else x + branch.bias
+        x = x if shift is None else x + shift[:, None]
+        weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
+        out = torch.group_norm(x.mT.contiguous(), norm.groups, weight, bias, norm.eps).mT
+        return (F.silu(out) if silu else out).to(branch.product.dtype).contiguous().view(shape)
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Each is [batch, tokens, heads, head_dim], and dense in the last. The result is dense.
+
+        `bias` broadcasts to [batch, heads, queries, keys] and is added to the scores. It is never given with
+        `causal`, under which query i sees the keys up to i. A query whose scores are all -inf gets zeros.
+        """
+        heads = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        mask = None if bias is None else bias.to(query.dtype)
+        out = F.scaled_dot_product_attention(*heads, mask, is_causal=causal, scale=scale)
+        return out.transpose(1, 2).contiguous()
+
+    def fingerprint(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Integers on the tensors' device that change with any bit of them. Comparable within one back end."""
+        raise NotImplementedError
