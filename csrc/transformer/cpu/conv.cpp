@@ -1,4 +1,84 @@
-#include "worker.h"
+// Convolutions and linear layers: the direct method, and the choice between it and Winograd's.
+#include "conv.h"
+
 namespace zoo {
-void run(const ConvArgs&, const Worker&) {}
+namespace {
+
+template <class Arithmetic>
+struct Direct {
+  using Math = Arithmetic;
+  static constexpr i64 TILE = 1, POSITIONS = 1, DEPTH = 320, STRIP = 32, MAX_VECTORS = 24, MAX_FEATURES = 1280;
+  const ConvArgs& args;
+
+  void pack_input(i64 vector, const Chunk& chunk, Vec* to, i64) const {
+    Pixels pixels;
+    Corners(args, TILE, vector).inputs(args, chunk.tap / args.size, chunk.tap % args.size, pixels);
+    gather<Math>(args, pixels, chunk.first, chunk.count, to);
+  }
+
+  void pack_weights(i64 feature, const Chunk& chunk, float* to, i64) const {
+    const i64 row = feature * args.size * args.size + chunk.tap, count = chunk.count;
+    const auto* from = (const typename Math::Stored*)args.weight + row * args.channels + chunk.first;
+    constexpr i64 STEP = LANES * Math::DEPTH;
+    i64 c = 0;
+#pragma GCC unroll 4
+    for (; c + STEP <= count; c += STEP, to += LANES) store(to, Math::units(from + c));
+    if (c < count) store(to, Math::units(from + c, count - c));
+  }
+
+  void finish(i64 vector, i64 first, i64 count, const Vec* sums, i64) const {
+    Pixels pixels;
+    for (i64 i = 0, at = vector * LANES; i < LANES; i++, at++)
+      pixels[i] = at < Corners::total(args, TILE) ? at : NOWHERE;
+    scatter(args, pixels, first, count, sums);
+  }
+};
+
+// Of a convolution of size 3, in multiply-adds of vectors. It ignores the threads, so the result does too.
+double cost(const ConvArgs& args, i64 tile) {
+  const double vectors = ceil_div(Corners::total(args, tile), LANES);
+  const double channels = round_up(args.channels, 4), features = round_up(args.features, OUTER_ROWS);
+  const double positions = tile == 1 ? 9 : tile == 2 ? 16 : args.doubles ? 25 : 36;
+  double product = 1, weight = tile == 1 ? 4 : 12, input = tile == 1 ? 8 : 16, output = tile == 1 ? 4 : 16;
+  with_math(args.dtype, args.channels, [&](auto math) {
+    if (tile == 1 && math.DEPTH == 2) product /= 1.9, weight /= 2, input /= 2;
+  });
+  return positions * (channels * features * (vectors * product + weight / LANES) +
+                      vectors * (channels * input + features * output));
 }
+
+}  // namespace
+
+void scatter(const ConvArgs& shared, const Pixels& pixels, i64 first, i64 count, const Vec* sums) {
+  const ConvArgs args = shared;  // a copy, which the stores below cannot alias
+  with_type(args.dtype, [&](auto type) {
+    for (i64 f = first, left = count; left > 0; f += LANES, left -= LANES, sums += LANES) {
+      const Vec bias = args.bias ? load_as(args.bias_dtype, args.bias, f, left) : Vec{};
+      Vec block[LANES];
+      ZOO_UNROLL
+      for (i64 i = 0; i < LANES; i++) block[i] = sums[i];
+      turn(block);
+      for (i64 i = 0; i < LANES; i++) {
+        if (pixels[i] == NOWHERE) continue;
+        const i64 at = pixels[i] * args.features + f;
+        Vec y = block[i] + bias;
+        if (args.residual) y += load_as(args.residual_dtype, args.residual, at, left);
+        store((decltype(type)*)args.out + at, y, left);
+      }
+    }
+  });
+}
+
+// The side of the tiles that the result is made in: 1 by direct sums, 2 or 4 by Winograd's method.
+ZOO_EXPORT i64 zoo_conv_tile(const ConvArgs& args) {
+  if (args.size != 3 || args.stride != 1) return 1;
+  const double direct = cost(args, 1), two = cost(args, 2), four = cost(args, 4);
+  return direct <= std::min(two, four) ? 1 : two <= four ? 2 : 4;
+}
+
+void run(const ConvArgs& args, const Worker& worker) {
+  if (const i64 tile = zoo_conv_tile(args); tile > 1) return run_winograd(args, tile, worker);
+  with_math(args.dtype, args.channels, [&](auto math) { convolve(Direct<decltype(math)>{args}, args, worker); });
+}
+
+}  // namespace zoo

@@ -1,3 +1,197 @@
-from zoo.ops.diffusion.reference import DiffusionOps
+"""Convolutions and linear layers on the CPU kernel, which reads a channels-last weight where it lies."""
 
-convolve, multiply = DiffusionOps.conv, DiffusionOps.linear
+from ctypes import Structure
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from zoo.errors import InputError
+from zoo.ops.abi import abi
+from zoo.ops.cpu import MIN_LIBRARY_ROWS
+from zoo.ops.cpu.memory import on_huge_pages
+from zoo.ops.diffusion.operands import Conv
+from zoo.ops.diffusion.reference import DiffusionOps
+from zoo.ops.training.cpu import CpuKernels
+from zoo.ops.training.native import type_of
+from zoo.ops.training.operands import require_memory
+from zoo.ops.weights import Linear
+
+if TYPE_CHECKING:
+    from zoo.ops.diffusion.cpu import CpuOps
+
+
+def convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None) -> Tensor:
+    shape = _result_shape(x, conv)
+    _check(x, conv.weight, conv.bias, residual, shape)
+    if _is_for_torch(ops.kernels, x, shape):
+        with torch.autocast("cpu", enabled=False):
+            return DiffusionOps.conv(ops, x, conv, residual)
+    if _needs_grad(x, conv.weight, conv.bias, residual):
+        return _Convolve.apply(ops.kernels, conv, x, conv.weight, conv.bias, residual)
+    return _convolve(ops.kernels, x, conv, residual)
+
+
+def multiply(ops: "CpuOps", x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
+    weight, bias = linear.weight, linear.bias
+    if weight.ndim != 2 or weight.shape[1:] != x.shape[-1:]:
+        raise InputError(f"A linear layer with a weight of {tuple(weight.shape)} got an input of {tuple(x.shape)}.")
+    shape = (*x.shape[:-1], weight.shape[0])
+    _check(x, weight, bias, residual, shape)
+    if _is_for_torch(ops.kernels, x, shape):
+        with torch.autocast("cpu", enabled=False):
+            return DiffusionOps.linear(ops, x, linear, residual)
+    if _needs_grad(x, weight, bias, residual):
+        return _Multiply.apply(ops.kernels, x, weight, bias, residual)
+    return _multiply(ops.kernels, x, weight, bias, residual)
+
+
+def _result_shape(x: Tensor, conv: Conv) -> tuple[int, ...]:
+    weight = conv.weight.shape
+    if x.ndim != 4 or len(weight) != 4 or weight[1] != x.shape[3] or weight[2] != weight[3]:
+        raise InputError(
+            "Expected an image of [batch, height, width, channels] and a weight of [features, channels, size, size], "
+            f"but they are {tuple(x.shape)} and {tuple(weight)}."
+        )
+    (batch, height, width, _), size, stride, padding = x.shape, weight[2], conv.stride, conv.padding
+    if stride < 1 or min(padding) < 0 or (conv.doubles and (size, stride, *padding) != (3, 1, 1, 1)):
+        after = " after an upsample" if conv.doubles else ""
+        raise InputError(f"There is no convolution of size {size}, stride {stride} and padding {padding}{after}.")
+    scale, margin = 2 if conv.doubles else 1, sum(padding) - size
+    if min(height, width) < 1 or min(height, width) * scale + margin < 0:
+        raise InputError(f"An image of {height} by {width} is too small for size {size} and padding {padding}.")
+    return batch, (height * scale + margin) // stride + 1, (width * scale + margin) // stride + 1, weight[0]
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, shape: tuple[int, ...]) -> None:
+    require_memory(weight)
+    if bias is not None and bias.shape != shape[-1:]:
+        raise InputError(f"Expected a bias of {shape[-1:]}, but it is {tuple(bias.shape)}.")
+    if residual is not None and residual.shape != shape:
+        raise InputError(f"Expected a residual of {shape}, but it is {tuple(residual.shape)}.")
+    for tensor in (x, weight, bias, residual):
+        if tensor is not None:
+            type_of(tensor)
+            if not tensor.is_cpu:
+                raise InputError(f"Expected every operand on the CPU, but one is on {tensor.device}.")
+            if tensor.numel():
+                require_memory(tensor)
+
+
+def _is_for_torch(kernels: CpuKernels, x: Tensor, shape: tuple[int, ...]) -> bool:
+    return x.dtype in kernels.backend.library_dtypes and torch.Size(shape[:-1]).numel() >= MIN_LIBRARY_ROWS
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _convolve(kernels: CpuKernels, x: Tensor, conv: Conv, residual: Tensor | None) -> Tensor:
+    shape, weight = _result_shape(x, conv), conv.weight
+    if weight.dtype != x.dtype or not weight.is_contiguous(memory_format=torch.channels_last):
+        weight = on_huge_pages(x.new_empty(weight.permute(0, 2, 3, 1).shape)).copy_(weight.permute(0, 2, 3, 1))
+    args = abi.ConvArgs(abi.OP_CONV, None, 0, *x.shape, None, shape[3], conv.weight.shape[2], conv.stride)
+    args.padding, args.doubles, args.out_height, args.out_width = conv.padding[0], bool(conv.doubles), *shape[1:3]
+    return _launch(kernels, args, x, weight, conv.bias, residual, shape)
+
+
+def _multiply(kernels: CpuKernels, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    features, width = weight.shape
+    args = abi.ConvArgs(abi.OP_CONV, None, 0, x.numel() // width, 1, 1, width, None, features, 1, 1, 0, 0, 1, 1)
+    weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
+    return _launch(kernels, args, x, weight.contiguous(), bias, residual, (*x.shape[:-1], features))
+
+
+def _launch(
+    kernels: CpuKernels,
+    args: Structure,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    shape: tuple[int, ...],
+) -> Tensor:
+    x, out = x.contiguous(), on_huge_pages(x.new_empty(shape))
+    args.input, args.dtype, args.weight, args.out = x.data_ptr(), type_of(x), weight.data_ptr(), out.data_ptr()
+    if bias is not None:
+        bias = bias.contiguous()
+        args.bias, args.bias_dtype = bias.data_ptr(), type_of(bias)
+    if residual is not None:
+        residual = residual.contiguous()
+        args.residual, args.residual_dtype = residual.data_ptr(), type_of(residual)
+    if args.batch:
+        kernels.backend.launch(args)
+    return out
+
+
+def _added_grads(grad: Tensor, of_bias: bool, of_residual: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Autograd converts each to its tensor's type."""
+    bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None
+    return bias_grad, grad if of_residual else None
+
+
+class _Multiply(Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: CpuKernels, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
+        return _multiply(kernels, x, weight, bias, residual)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (_, of_input, of_weight, *added) = ctx.saved_tensors, ctx.needs_input_grad
+        features, width = weight.shape
+        rows, input_grad, weight_grad = grad.reshape(-1, features), None, None
+        with torch.autocast("cpu", enabled=False):
+            if of_input:
+                input_grad = grad.new_empty(*grad.shape[:-1], width)
+                ctx.kernels.matmul(rows, weight, input_grad.view(-1, width), grad.dtype)
+            if of_weight:
+                weight_grad = torch.empty_like(weight)
+                ctx.kernels.matmul(rows.t(), x.reshape(-1, width), weight_grad, grad.dtype)
+        return None, input_grad, weight_grad, *_added_grads(grad, *added)
+
+
+class _Convolve(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: CpuKernels, conv: Conv, x: Tensor, weight: Tensor, bias: Any, residual: Any
+    ) -> Tensor:
+        ctx.kernels, ctx.settings, ctx.shape = kernels, (conv.stride, conv.padding, conv.doubles), x.shape
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight)
+        return _convolve(kernels, x, conv, residual)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (_, _, of_input, of_weight, *added) = ctx.saved_tensors, ctx.needs_input_grad
+        require_memory(weight)
+        conv, grad = Conv(weight, None, *ctx.settings), grad.contiguous()
+        with torch.autocast("cpu", enabled=False):
+            input_grad = _input_grad(ctx.kernels, grad, conv, ctx.shape) if of_input else None
+            weight_grad = _torch_grad(ctx.kernels, grad, x, conv, of_weight=True) if of_weight else None
+        return None, None, input_grad, weight_grad, *_added_grads(grad, *added)
+
+
+def _input_grad(kernels: CpuKernels, grad: Tensor, conv: Conv, shape: torch.Size) -> Tensor:
+    size, (before, after) = conv.weight.shape[2], conv.padding
+    if conv.stride > 1 or max(before, after) >= size:
+        return _torch_grad(kernels, grad, grad.new_zeros(shape), conv, of_weight=False)
+    mirrored = Conv(conv.weight.transpose(0, 1).flip(2, 3), padding=(size - 1 - before, size - 1 - after))
+    wide = _convolve(kernels, grad, mirrored, None)
+    return wide.view(shape[0], shape[1], 2, shape[2], 2, shape[3]).sum((2, 4)) if conv.doubles else wide
+
+
+def _torch_grad(kernels: CpuKernels, grad: Tensor, x: Tensor, conv: Conv, of_weight: bool) -> Tensor:
+    """Of the weight, or else of an input that is not doubled."""
+    dtype = grad.dtype if grad.dtype in kernels.library_dtypes else torch.float32
+    grad, image = (tensor.to(dtype).permute(0, 3, 1, 2) for tensor in (grad, x))
+    image = F.pad(F.interpolate(image, scale_factor=2.0) if conv.doubles else image, conv.padding * 2)
+    if of_weight:
+        weight_grad = torch.nn.grad.conv2d_weight(image, conv.weight.shape, grad, conv.stride)
+        return torch.empty_like(conv.weight).copy_(weight_grad)
+    padded, before = torch.nn.grad.conv2d_input(image.shape, conv.weight.to(dtype), grad, conv.stride), conv.padding[0]
+    return padded.permute(0, 2, 3, 1).narrow(1, before, x.shape[1]).narrow(2, before, x.shape[2]).contiguous()
