@@ -442,14 +442,72 @@ struct AttendArgs {
   void* out;  // [batch, queries, heads, head_dim]
 };
 
+// One launch each: sums over each part of the pixels, their merge for each group, and the pass that writes.
+enum GroupPhase { GROUP_SUM, GROUP_MERGE, GROUP_APPLY };
+// For each sample and channel: normed = (x - centre) * scale + lean, and with the weights (x - centre) * gain + base.
+// The lean is what float32 could not hold of the centre.
+enum GroupTable { GROUP_CENTRE, GROUP_SCALE, GROUP_LEAN, GROUP_GAIN, GROUP_BASE, GROUP_TABLES };
+// Likewise: three gradients, and x's = gain * grad + (x - centre) * slope + level, with grad from before the SiLU.
+enum GroupGrad { GROUP_OF_SHIFT, GROUP_OF_WEIGHT, GROUP_OF_NORM_BIAS, GROUP_SLOPE, GROUP_LEVEL, GROUP_GRADS };
+
+// out = norm(input + bias + shift), perhaps through SiLU. With out_grad it reads `table`, and writes the gradients.
 struct GroupNormArgs {
   i64 op;
+  const void* input;  // [batch, pixels, channels]
+  i64 dtype;          // of the input, out and out_grad
+  i64 batch;
+  i64 pixels;
+  i64 channels;
+  i64 groups;
+  i64 silu;
+  i64 part_pixels;  // the last part may have fewer
+  i64 parts;
+  // [batch, parts, 3, channels]: the mean of x less the first pixel, and the squares about that mean.
+  // With out_grad: the sums of grad, grad * (x - centre) and x - centre.
+  float* partials;
+  float* table;  // [GROUP_TABLES, batch, channels]
+  void* out;     // the result, or the input's gradient
+  i64 phase;
+  double eps;
+  const void* bias;  // optional, as are the next three
+  i64 bias_dtype;
+  const void* weight;
+  i64 weight_dtype;
+  const void* norm_bias;
+  i64 norm_bias_dtype;
+  const void* shift;  // [batch, channels], dense only in the last
+  i64 shift_dtype;
+  i64 shift_stride;
+  const void* out_grad;  // optional
+  float* grads;          // [GROUP_GRADS, batch, channels]
 };
 
+// out = product + bias + residual.
 struct BiasResidualArgs {
   i64 op;
+  const void* product;  // [rows, width]
+  i64 dtype;            // of the product and the result
+  i64 rows;
+  i64 width;
+  const void* bias;  // optional
+  i64 bias_dtype;
+  const void* residual;  // optional
+  i64 residual_dtype;
+  void* out;
 };
 
+struct ByteRun {
+  const unsigned char* data;  // at any alignment
+  i64 bytes;                  // not 0
+  i64 first_chunk;            // the number of chunks in the runs before this one
+};
+
+// A hash of each chunk of each run. zoo/ops/diffusion/hashing.py defines it.
 struct FingerprintArgs {
   i64 op;
+  const ByteRun* runs;
+  i64 count;
+  i64 chunk_bytes;  // a multiple of 64
+  i64 chunks;
+  unsigned* out;  // [chunks, 2]
 };

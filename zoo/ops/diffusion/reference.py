@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.errors import InputError
+from zoo.ops.diffusion.hashing import chunk_hashes
 from zoo.ops.diffusion.operands import Conv, GroupNorm
 from zoo.ops.training import Branch, Kernels
 from zoo.ops.weights import Linear
@@ -48,11 +50,12 @@ class DiffusionOps:
     def group_norm(self, branch: Branch, norm: GroupNorm, shift: Tensor | None = None, silu: bool = False) -> Tensor:
         """Of product + bias + shift. The product is [batch, ..., channels], and the shift [batch, channels]."""
         shape = branch.product.shape
-        x = branch.product.float().reshape(shape[0], -1, shape[-1])
+        x = branch.product.float().reshape(shape[0], shape[1:-1].numel(), shape[-1])
         x = x if branch.bias is None else x + branch.bias
         x = x if shift is None else x + shift[:, None]
-        weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
-        out = torch.group_norm(x.mT.contiguous(), norm.groups, weight, bias, norm.eps).mT
+        out = torch.group_norm(x.mT.contiguous(), norm.groups, eps=norm.eps).mT if x.numel() else x
+        out = out if norm.weight is None else out * norm.weight
+        out = out if norm.bias is None else out + norm.bias
         return (F.silu(out) if silu else out).to(branch.product.dtype).contiguous().view(shape)
 
     def attention(
@@ -69,5 +72,9 @@ class DiffusionOps:
         return out.transpose(1, 2).contiguous()
 
     def fingerprint(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Integers on the tensors' device that change with any bit of them. Comparable within one back end."""
-        raise NotImplementedError
+        """int64 on the tensors' device that change with any bit of them. Shapes and types count only as sizes."""
+        if len(devices := {x.device for x in tensors}) > 1:
+            raise InputError(
+                f"Expected the tensors of a fingerprint on one device, not on {sorted(map(str, devices))}."
+            )
+        return torch.cat([chunk_hashes(x) for x in tensors]) if tensors else torch.empty(0, dtype=torch.int64)

@@ -115,10 +115,16 @@ class NativeKernels(Kernels):
 
 def type_of(*tensors: Tensor | None) -> int:
     """Of the first that is there."""
-    dtype = next((x.dtype for x in tensors if x is not None), torch.float32)
-    if dtype not in DTYPES:
-        raise InputError(f"The kernels take float32, bfloat16 and float16, not {dtype}.")
-    return DTYPES[dtype]
+    for x in tensors:
+        if x is not None:
+            if x.dtype not in DTYPES:
+                raise InputError(f"The kernels take float32, bfloat16 and float16, not {x.dtype}.")
+            return DTYPES[x.dtype]
+    return abi.FLOAT32
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _dense(x: Tensor | None) -> Tensor | None:
