@@ -4,7 +4,7 @@
 
 #include "cache.h"
 #include "functions.h"
-#include "products.h"
+#include "running_softmax.h"
 #include "worker.h"
 
 namespace zoo {
@@ -125,36 +125,26 @@ void attend_single(const Head<typename Math::Stored>& head, i64 token, const Wor
   head.write(token, weighted, total);
 }
 
-// Values as units along the keys: [key / DEPTH][padded dim].
+// The cache's values as units along the keys: in place where they are floats already.
 template <class Math>
-Units pack_values(const typename Math::Stored* values, i64 count, i64 dim, float* to) {
-  const i64 depth = ceil_div(count, Math::DEPTH), stride = round_up(dim, LANES);
-  if constexpr (std::is_same_v<typename Math::Stored, float>) return {values, dim, depth, 1, dim};
-  for (i64 k = 0; k < depth; k++) {
-    for (i64 d = 0; d < dim; d += LANES) {
-      Vec parts[Math::DEPTH];
-      for (i64 i = 0, key = k * Math::DEPTH; i < Math::DEPTH; i++, key++) {
-        parts[i] = key < count ? load(values + key * dim + d, dim - d) : Vec{};
-      }
-      store(to + k * stride + d, Math::pack(parts));
-    }
-  }
-  return {to, dim, depth, 1, stride};
+Units value_units(const typename Math::Stored* values, i64 count, i64 dim, float* spare) {
+  if constexpr (std::is_same_v<typename Math::Stored, float>) return {values, dim, count, 1, dim};
+  return pack_values<Math>(values, dim, count, dim, spare, round_up(dim, LANES));
 }
 
 // Up to PANEL_TOKENS queries, one a lane, so that the softmax needs no sum across lanes.
 template <class Math>
 void attend_panel(const Head<typename Math::Stored>& head, i64 first_token, const Worker& worker) {
   const i64 dim = head.dim, padded = padded_length<Math>(dim);
-  const i64 tokens = std::min(PANEL_TOKENS, head.args.tokens - first_token), vecs = ceil_div(tokens, LANES);
+  const i64 tokens = std::min(PANEL_TOKENS, head.args.tokens - first_token);
   const i64 spare_floats = std::max(PANEL_KEY_BLOCK, PANEL_TOKENS) * padded;
   float* spare = worker.scratch(spare_floats + 2 * padded * PANEL_TOKENS);
   Across *queries = (Across*)(spare + spare_floats), *weighted = queries + padded;
   pack_panel<Math>(tokens, dim, spare, queries, [&](i64 t, auto* to) { head.read_query(first_token + t, to, padded); });
   std::fill_n(weighted, padded, Across{});
 
-  Across scores[PANEL_KEY_BLOCK], peak, total{};
-  std::fill_n(peak.v, PANEL_VECS, splat(-FLT_MAX));
+  Across scores[PANEL_KEY_BLOCK];
+  RunningSoftmax softmax;
   const i64 end = head.end_key(first_token + tokens - 1), origin = head.position(end - 1);
   const uint32_t window = head.args.window ? head.args.window : INT32_MAX;
   const float scale = head.args.scale;
@@ -165,31 +155,15 @@ void attend_panel(const Head<typename Math::Stored>& head, i64 first_token, cons
     float biases[PANEL_KEY_BLOCK];
     for (i64 k = 0; k < count; k++) biases[k] = head.bias(first + k, origin);
 
-    for (i64 v = 0; v < vecs; v++) {
-      // How far each query lies past the key. Unsigned, so one comparison also hides future keys.
-      Bits distance = (Bits)lane_indices() + uint32_t(head.state.past + first_token + v * LANES - first);
-      Vec new_peak = peak.v[v], added{};
-      for (i64 k = 0; k < count; k++, distance -= 1) {
-        scores[k].v[v] = distance < window ? scores[k].v[v] * scale + biases[k] : splat(-INFINITY);
-        new_peak = max(scores[k].v[v], new_peak);
-      }
-      for (i64 k = 0; k < count; k += Math::DEPTH) {
-        Vec weights[Math::DEPTH];
-        for (i64 i = 0; i < Math::DEPTH; i++) {
-          weights[i] = k + i < count ? exp(scores[k + i].v[v] - new_peak) : Vec{};
-          added += weights[i];
-        }
-        scores[k / Math::DEPTH].v[v] = Math::pack(weights);
-      }
-      const Vec decay = exp(peak.v[v] - new_peak);
-      for (i64 d = 0; d < dim; d++) weighted[d].v[v] *= decay;
-      peak.v[v] = new_peak;
-      total.v[v] = total.v[v] * decay + added;
-    }
-    outer<Math, true>(pack_values<Math>(head.values + first * dim, count, dim, spare), scores, tokens, weighted);
+    // How far each query lies past the key. Unsigned, so one comparison also hides future keys.
+    const Bits distance = (Bits)lane_indices() + uint32_t(head.state.past + first_token - first);
+    softmax.weigh<Math>(scores, count, tokens, weighted, dim, [=, &biases](Vec product, i64 k, i64 v) {
+      return distance + uint32_t(v * LANES - k) < window ? product * scale + biases[k] : splat(-INFINITY);
+    });
+    outer<Math, true>(value_units<Math>(head.values + first * dim, count, dim, spare), scores, tokens, weighted);
   }
   unpack_panel(weighted, dim, tokens, spare, padded);
-  for (i64 t = 0; t < tokens; t++) head.write(first_token + t, spare + t * padded, total.v[t / LANES][t % LANES]);
+  for (i64 t = 0; t < tokens; t++) head.write(first_token + t, spare + t * padded, softmax.total_of(t));
 }
 
 template <class Math>
