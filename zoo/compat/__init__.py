@@ -11,12 +11,13 @@ import transformers
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
 from transformers.cache_utils import DynamicLayer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.utils import TransformersKwargs
+from transformers.utils import TransformersKwargs, output_capturing
 
 # transformers 5.27 renamed the argument and the output field, and still takes the old name.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -64,6 +65,50 @@ def is_observed(module: nn.Module) -> bool:
     """Whether a user's hook, forward or backward, needs this module to be called."""
     has_forward_hooks = module._forward_hooks or module._forward_pre_hooks
     return bool(module._backward_hooks or module._backward_pre_hooks or (has_forward_hooks and has_user_hooks(module)))
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """Whether zoo has put hooks on it, as on a layer that is split over ranks."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(str(getattr(hook, "__module__", None)).startswith("zoo.") for hook in hooks)
+
+
+def detach_module(copy: nn.Module) -> None:
+    """Gives a shallow copy of a module lists of contents of its own, and no hooks."""
+    contents = {name: dict(vars(copy)[name]) for name in ("_parameters", "_buffers", "_modules")}
+    vars(copy).update(vars(nn.Module()) | contents)
+    vars(copy).pop("_compiled_call_impl", None)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Within tuples, lists, dicts and the libraries' output classes."""
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def is_collecting(output: str) -> bool:
+    """Whether transformers' hooks are gathering this output, such as "attentions", in the call under way."""
+    return output in (output_capturing._active_collector.get() or ())
+
+
+def recomputing_function(block: Any) -> Callable[..., Any] | None:
+    """What a diffusers model calls its blocks through, while its gradient checkpointing applies."""
+    return block._gradient_checkpointing_func if torch.is_grad_enabled() and block.gradient_checkpointing else None
+
+
+def has_default_attention_backend(processor: Any) -> bool:
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    chosen = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
+    return chosen == "native" and processor._parallel_config is None
+
+
+def is_from_diffusers(value: object, class_name: str) -> bool:
+    """Imports nothing: whoever has such an object has imported diffusers."""
+    return any(cls.__name__ == class_name and cls.__module__.startswith("diffusers.") for cls in type(value).__mro__)
 
 
 def is_sharded(module: nn.Module) -> bool:

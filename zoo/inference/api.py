@@ -17,7 +17,7 @@ from zoo.inference.generate import checked_generate, fused_sample
 from zoo.inference.head import fused_head
 from zoo.inference.tensor_parallel import split_model
 from zoo.inject.install import inject, require_unsharded
-from zoo.inject.match import Match
+from zoo.inject.match import Match, parts_of
 from zoo.inject.origin import has_method_from
 from zoo.inject.swap import Override, original_class
 from zoo.parallel import World, join_world
@@ -49,13 +49,13 @@ def init_inference(
     """Makes `model` run on fused kernels, in place, and returns it. It is put in eval mode and frozen.
 
     Args:
-        model: A transformers model, a module that holds one, a hub name or a folder.
+        model: A transformers or diffusers model, a module that holds one, a pipeline, a hub name or a folder.
         dtype: float32, bfloat16 or float16. By default the model's own.
         device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
         tp_size: The ranks that share one copy of the model. All ranks of the job make this call.
         tp_plan: How to split a model that has no policy, in transformers' form. By default its config's.
         quantize, offload: Reserved. Any value but the default is refused.
-        graph: Record a decode step once, and replay it.
+        graph: Record a decode step once, and replay it. On a GPU, also each call of a diffusion model or text encoder.
         verify: Probe the fused blocks against the original ones, and keep the original if they differ.
         strict: Raise instead of leaving something unfused.
         revision, trust_remote_code: As in `from_pretrained`, for a hub name or folder.
@@ -81,7 +81,7 @@ def init_inference(
         return split_model(model, world, options, fuse)
     dtype, device = parse_dtype(dtype), choose_device(device, model)
     _check_arguments(model, revision, tp_size, tp_plan)
-    if not isinstance(model, nn.Module):
+    if not parts_of(model):
         model, dtype = load_model(model, dtype, revision, trust_remote_code), None
     inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict)
     return model
@@ -96,21 +96,27 @@ def _check_arguments(model: Any, revision: str | None, tp_size: Any, tp_plan: An
         raise ArgumentError("tp_plan must be a dict such as {'layers.*.mlp.up_proj': 'colwise'}.")
     if isinstance(model, (str, os.PathLike)):
         return
-    if not isinstance(model, nn.Module):
+    if not (parts := parts_of(model)):
         advice = " Pass its .model." if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise ArgumentError(
-            f"init_inference() takes a model, hub name or folder, not a {type(model).__name__}.{advice}"
+            f"init_inference() takes a model, pipeline, hub name or folder, not a {type(model).__name__}.{advice}"
         )
     if revision is not None:
         raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
-    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise InputError(f"{empty[0]} is on the meta device. Load the weights first, or pass the model's name.")
-    require_unsharded(model)
+    for prefix, part in parts.items():
+        if empty := [name for name, parameter in part.named_parameters(prefix) if parameter.is_meta]:
+            raise InputError(f"{empty[0]} is on the meta device. Load the weights first, or pass the model's name.")
+        require_unsharded(part)
+
+
+def _devices(model: object) -> set[torch.device]:
+    """The accelerators that its weights are on."""
+    parameters = (parameter for part in parts_of(model).values() for parameter in part.parameters())
+    return {parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")}
 
 
 def choose_world(device: torch.device | str | int | None, model: object) -> World:
-    is_placed = isinstance(model, nn.Module) and any(p.device.type not in ("cpu", "meta") for p in model.parameters())
-    return join_world(choose_device(device, model) if is_placed or device is not None else None)
+    return join_world(choose_device(device, model) if _devices(model) or device is not None else None)
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -123,8 +129,7 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def choose_device(device: torch.device | str | int | None, model: object) -> torch.device:
     if device is None:
-        parameters = model.parameters() if isinstance(model, nn.Module) else ()
-        accelerators = {p.device for p in parameters if p.device.type not in ("cpu", "meta")}
+        accelerators = _devices(model)
         if len(accelerators) > 1:
             raise InputError("The model is spread over several devices. Pass device= to move it to one.")
         use_gpu = torch.cuda.is_available() and os.environ.get("ZOO_BACKEND") != "cpu"

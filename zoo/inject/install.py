@@ -1,25 +1,30 @@
 """Injects a whole model, all or nothing, and reverts it."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
+from zoo.inject.blocks.entry import forget_recordings
+from zoo.inject.blocks.plan import BlockPlan, conv_weights
+from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
-from zoo.inject.match import Match, find_matches, join
+from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of
 from zoo.inject.placement import place, unplace
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.watch import is_patched
 from zoo.parallel.layers import part_of
 
-Model = TypeVar("Model", bound=nn.Module)
-RECORD = "_zoo_record"  # on the module that the user passed
+Model = TypeVar("Model")
+Overrides = Callable[[Match], dict[nn.Module, tuple[Override, ...]]]
+RECORD = "_zoo_record"  # on the module that the user passed, or on each component of a pipeline
 BACKBONE_PATH = "_zoo_backbone_path"  # on each root
 SHARED_INJECTION = "_zoo_shared_injection"  # on each swapped module
 TRAINING = "_zoo_training"  # on the module that an engine trains, and on each that it swapped
@@ -64,9 +69,30 @@ class Record:
                     parameter.requires_grad_(True)
 
 
+@dataclass
+class _Prepared:
+    """A model, or a component of a pipeline, that is converted and probed, but not yet changed otherwise."""
+
+    record: Record
+    injections: list[tuple[Match, Injection]] = field(default_factory=list)
+    plans: list[BlockPlan] = field(default_factory=list)
+    waiting: dict[str, str] = field(default_factory=dict)  # unfused as it stands now; `report` looks again
+
+    def install(self, model: nn.Module, overrides: Overrides) -> None:
+        _remove(model)
+        for match, injection in self.injections:
+            vars(match.backbone)[ATTRIBUTE], vars(match.root)[BACKBONE_PATH] = injection, match.backbone_path
+            for module, methods in overrides(match).items():
+                swap(module, methods)
+                vars(module)[SHARED_INJECTION] = injection
+        for plan in self.plans:
+            plan.install()
+        vars(model)[RECORD] = self.record
+
+
 def inject(
-    model: nn.Module,
-    overrides: Callable[[Match], dict[nn.Module, tuple[Override, ...]]],
+    model: Any,
+    overrides: Overrides,
     *,
     dtype: torch.dtype | None,
     device: torch.device,
@@ -74,50 +100,39 @@ def inject(
     verify: bool,
     strict: bool,
 ) -> None:
-    now, record = Record.of(model), Record.before_injection(model)
-    record.backend = ops.select_backend(device).name
-    waiting: dict[str, str] = {}
-    injections: list[tuple[Match, Injection]] = []
-    with _undone_on_error(model, now, converts=_needs_conversion(model, dtype, device)):
-        _convert(model, dtype, device)
-        model.eval().requires_grad_(False)
-        matches = list(find_matches(model, record.skipped))
-        if not matches and not record.skipped:
-            record.skipped[""] = f"{type(model).__name__} holds no transformers model"
-        for match in matches:
-            injection, path = Injection(match.policy, graph, verify), join(match.root_path, match.backbone_path)
-            try:
-                _prepare(match, injection)
-            except UnsupportedError as error:
-                record.skipped[path] = str(error)
-                unplace(match.root)
-                continue
-            except Fallback as obstacle:
-                waiting[path] = f"{obstacle}. It will be fused once that has changed"
-            injections.append((match, injection))
-        for path, reason in (record.skipped | waiting).items():
-            message = f"zoo has left {path or type(model).__name__} unfused: {reason}."
+    """`model` is a module or a pipeline."""
+    parts, prepared = parts_of(model), {}
+    with ExitStack() as undo:
+        for name, part in parts.items():
+            now, record = Record.of(part), Record.before_injection(part)
+            record.backend = ops.select_backend(device).name
+            undo.enter_context(_undone_on_error(part, now, converts=_needs_conversion(part, dtype, device)))
+            _convert(part, dtype, device)
+            part.eval().requires_grad_(False)
+            prepared[name] = _prepare(part, record, device, graph, verify)
+        paths: dict[str, list[str]] = defaultdict(list)
+        for name, ready in prepared.items():
+            for path, reason in (ready.record.skipped | ready.waiting).items():
+                paths[reason].append(join(name, path) or type(model).__name__)
+        for reason, (first, *others) in paths.items():
+            message = f"zoo has left {first}{f' and {len(others)} more' if others else ''} unfused: {reason}."
             if strict:
                 raise UnsupportedError(f"{message} Pass strict=False to run it on its original code.")
             warnings.warn(message, ZooWarning, stacklevel=3)
-
-        _remove(model)
-        for match, injection in injections:
-            vars(match.backbone)[ATTRIBUTE], vars(match.root)[BACKBONE_PATH] = injection, match.backbone_path
-            for module, methods in overrides(match).items():
-                swap(module, methods)
-                vars(module)[SHARED_INJECTION] = injection
-        vars(model)[RECORD] = record
+        for name, ready in prepared.items():
+            ready.install(parts[name], overrides)
 
 
 def revert(model: Model) -> Model:
-    """Makes `model` the plain model again, in place, and returns it. A cast or a move stays."""
-    require_module(model, "revert")
-    require_unsharded(model)
-    record = Record.before_injection(model)
-    _remove(model)
-    unplace(model)
-    record.restore(model)
+    """Makes `model` or a pipeline plain again, in place, and returns it. A cast or a move stays."""
+    parts = require_parts(model, "revert").values()
+    for part in parts:
+        require_unsharded(part)
+    for part in parts:
+        record = Record.before_injection(part)
+        unplace(part, conv_weights(part))
+        _remove(part)
+        record.restore(part)
     return model
 
 
@@ -125,9 +140,10 @@ def backbone_of(root: nn.Module) -> nn.Module:
     return root.get_submodule(vars(root).get(BACKBONE_PATH, ""))
 
 
-def require_module(model: object, function: str) -> None:
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"{function}() takes a torch module, not a {type(model).__name__}.")
+def require_parts(model: object, function: str) -> dict[str, nn.Module]:
+    if not (parts := parts_of(model)):
+        raise ArgumentError(f"{function}() takes a torch module or a pipeline, not a {type(model).__name__}.")
+    return parts
 
 
 def require_unsharded(model: nn.Module) -> None:
@@ -137,7 +153,29 @@ def require_unsharded(model: nn.Module) -> None:
         raise InputError("This model is sharded over ranks. Call save_pretrained on all of them, and load that.")
 
 
-def _prepare(match: Match, injection: Injection) -> None:
+def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool, verify: bool) -> _Prepared:
+    ready, matches = _Prepared(record), list(find_matches(model, record.skipped))
+    for path, found, policy in find_block_models(model):
+        ready.plans.append(BlockPlan(found, Fusion(policy, graph, verify)))
+        skipped = ready.plans[-1].survey(None, device).skipped
+        ready.waiting |= {join(path, inner): reason for inner, reason in skipped.items()}
+    if not (matches or ready.plans or record.skipped):
+        record.skipped[""] = f"{type(model).__name__} holds no transformers model"
+    for match in matches:
+        injection, path = Injection(match.policy, graph, verify), join(match.root_path, match.backbone_path)
+        try:
+            _bind(match, injection)
+        except UnsupportedError as error:
+            record.skipped[path] = str(error)
+            unplace(match.root)
+            continue
+        except Fallback as obstacle:
+            ready.waiting[path] = f"{obstacle}. It will be fused once that has changed"
+        ready.injections.append((match, injection))
+    return ready
+
+
+def _bind(match: Match, injection: Injection) -> None:
     if is_patched(match.backbone, "forward"):
         raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
     injection.bind(match.backbone, warn=False)
@@ -145,10 +183,11 @@ def _prepare(match: Match, injection: Injection) -> None:
 
 
 def _remove(model: nn.Module) -> None:
+    forget_recordings(model)
     for module in model.modules():
         if is_swapped(module):
             unswap(module)
-        for name in (ATTRIBUTE, BACKBONE_PATH, RECORD, SHARED_INJECTION, TRAINING):
+        for name in (ATTRIBUTE, BACKBONE_PATH, BLOCK, FUSION, RECORD, SHARED_INJECTION, TRAINING):
             vars(module).pop(name, None)
 
 

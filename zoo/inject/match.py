@@ -1,4 +1,4 @@
-"""Finds the transformers models in a module, and a policy for each."""
+"""Finds the transformers and diffusers models in a module, and a policy for each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from operator import attrgetter
 from torch import nn
 from transformers import PreTrainedModel
 
+from zoo import compat
 from zoo.policies import DecoderPolicy
-from zoo.policies.registry import policy_for
+from zoo.policies.blocks.form import BlockPolicy
+from zoo.policies.registry import block_policy_for, policy_for
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,14 @@ def join(*paths: str) -> str:
 
 
 def find_matches(module: nn.Module, skipped: dict[str, str], path: str = "", nested: bool = False) -> Iterator[Match]:
-    """Notes in `skipped` each model that no policy serves."""
-    if isinstance(module, PreTrainedModel):
+    """The decoders. Notes in `skipped` each model that no policy serves."""
+    if _fused_by_blocks(module):
+        return
+    if compat.is_from_diffusers(module, "ModelMixin"):
+        if not nested and not any(find_block_models(module)):
+            skipped[path] = f"no policy knows the class {type(module).__name__}"
+        nested = True
+    elif isinstance(module, PreTrainedModel):
         policy = policy_for(module.config.model_type)
         if policy is None:
             if not nested:
@@ -43,6 +51,28 @@ def find_matches(module: nn.Module, skipped: dict[str, str], path: str = "", nes
         nested = True
     for name, child in module.named_children():
         yield from find_matches(child, skipped, join(path, name), nested)
+
+
+def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:
+    """The models that are fused block by block, with their paths."""
+    if policy := _fused_by_blocks(module):
+        yield path, module, policy
+        return
+    for name, child in module.named_children():
+        yield from find_block_models(child, join(path, name))
+
+
+def parts_of(model: object) -> dict[str, nn.Module]:
+    """A pipeline's components by name, or the model itself under no name. Empty for anything else."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    components = model.components if compat.is_from_diffusers(model, "DiffusionPipeline") else {}  # type: ignore[attr-defined]
+    return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def _fused_by_blocks(module: nn.Module) -> type[BlockPolicy] | None:
+    is_registered = isinstance(module, PreTrainedModel) and policy_for(module.config.model_type)
+    return None if is_registered else block_policy_for(module)
 
 
 def _find_backbone(root: nn.Module, policy: type[DecoderPolicy]) -> str | None:

@@ -17,13 +17,13 @@ LIBRARIES = frozenset({"torch", "transformers", "huggingface_hub", "kernels", "t
 
 def own_packages(policy: DecoderPolicy) -> frozenset[str]:
     """Those that the architecture comes from."""
-    return LIBRARIES | {_package(cls.__module__) for cls in (type(policy), type(policy.config))}
+    return LIBRARIES | {package_of(cls.__module__) for cls in (type(policy), type(policy.config))}
 
 
 def comes_from(function: Callable[..., Any] | None, packages: frozenset[str]) -> bool:
     """Goes by where the code was written, as `functools.wraps` copies the name of the module."""
     while function is not None:
-        package = _package(getattr(function, "__globals__", {}).get("__name__", ""))
+        package = package_of(getattr(function, "__globals__", {}).get("__name__", ""))
         if package not in packages and package not in sys.stdlib_module_names:
             return False
         function = getattr(function, "__wrapped__", None)
@@ -39,7 +39,7 @@ def require_own_code(policy: DecoderPolicy, backbone: nn.Module, called: Iterabl
     packages = own_packages(policy)
     for path, module in backbone.named_modules(memo=set(called)):
         cls = original_class(module)
-        if path and _package(cls.__module__) not in packages:
+        if path and package_of(cls.__module__) not in packages:
             raise UnsupportedError(f"{path} is a {cls.__name__}, which the policy does not know")
         if not has_method_from(module, "forward", packages):
             raise UnsupportedError(f"the forward of {cls.__name__} is not the architecture's own")
@@ -47,5 +47,5 @@ def require_own_code(policy: DecoderPolicy, backbone: nn.Module, called: Iterabl
         raise UnsupportedError("the attention function was replaced")
 
 
-def _package(module_name: str) -> str:
+def package_of(module_name: str) -> str:
     return module_name.partition(".")[0]

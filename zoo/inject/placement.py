@@ -1,7 +1,8 @@
 """Lays parameters out as the kernels read them. Values, names and shapes stay, and there is still one copy."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,22 +10,41 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
 from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
+from zoo.ops.diffusion.stacking import stack_into, whole_of
+
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def place(module: nn.Module, huge_pages: bool) -> None:
-    """Makes each matrix dense with one row per output, which transposes a Conv1D's memory."""
-    parameters = list(_parameters(module))
+def place(
+    module: nn.Module, huge_pages: bool, channels_last: Iterable[Tensor] = (), stacks: Iterable[Sequence[Any]] = ()
+) -> None:
+    """Makes each matrix dense with one row per output, which transposes a Conv1D's memory.
+
+    The weights in each of `stacks` come to lie one after another.
+    """
+    parameters, last = list(_parameters(module)), set(map(id, channels_last))
     moving = _movable([parameter for parameter, _ in parameters]) if huge_pages and HAS_HUGE_PAGES else {}
     arena = Arena.holding(list(moving.values())) if sum(moving.values()) >= HUGE_PAGE else None
+
+    def memory_for(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        first = parts[0]
+        sizes = [moving.pop(id(part), None) for part in parts]
+        if arena is not None and all(sizes):
+            return arena.empty(torch.Size(shape), first.dtype)
+        fresh = torch.empty(shape, dtype=first.dtype, device=first.device)
+        return fresh.share_memory_() if first.is_shared() else fresh
+
+    for weights in filter(_can_stack, stacks):
+        if whole_of(weights) is not None and (arena is None or moving.keys().isdisjoint(map(id, weights))):
+            continue
+        with torch.inference_mode(weights[0].is_inference()):
+            stack_into(memory_for(weights, (sum(map(len, weights)), weights[0].shape[1])), weights)
     for parameter, transposed in parameters:
+        order = (1, 0) if transposed else CHANNELS_LAST if id(parameter) in last else tuple(range(parameter.ndim))
         with torch.inference_mode(parameter.is_inference()):
-            rows = parameter.data.t() if transposed else parameter.data
-            if arena is not None and id(parameter) in moving:
-                rows = arena.empty(rows.shape, rows.dtype).copy_(rows)
-            elif rows.is_contiguous():
-                continue
-            rows = rows.contiguous().share_memory_() if parameter.is_shared() else rows.contiguous()
-            parameter.data = rows.t() if transposed else rows
+            rows = parameter.data.permute(order)
+            if not rows.is_contiguous() or (arena is not None and id(parameter) in moving):
+                parameter.data = memory_for([parameter], rows.shape).copy_(rows).movedim(tuple(range(rows.ndim)), order)
     if arena is not None:
         return_freed_memory()
 
@@ -40,9 +60,10 @@ def allocate(module: nn.Module, device: torch.device) -> None:
         compat.give_memory(parameter, rows.t() if transposed else rows)
 
 
-def unplace(module: nn.Module) -> None:
+def unplace(module: nn.Module, channels_last: Iterable[Tensor] = ()) -> None:
+    last = set(map(id, channels_last))
     for parameter, transposed in _parameters(module):
-        if transposed:
+        if transposed or id(parameter) in last:
             with torch.inference_mode(parameter.is_inference()):
                 parameter.data = parameter.data.contiguous()
 
@@ -52,6 +73,15 @@ def _parameters(module: nn.Module) -> Iterator[tuple[Tensor, bool]]:
     for parameter in module.parameters():
         if type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.numel():
             yield parameter, id(parameter) in transposed
+
+
+def _can_stack(weights: Sequence[Any]) -> bool:
+    if any(type(weight) is not nn.Parameter or weight.layout != torch.strided for weight in weights):
+        return False
+    alike = len({(w.dtype, w.device, w.shape[1:], w.is_inference()) for w in weights}) == 1 and weights[0].ndim == 2
+    # A part of a storage cannot be sent to another process.
+    is_private = weights[0].is_cuda or (weights[0].is_cpu and not any(w.is_shared() for w in weights))
+    return alike and is_private and len(set(map(Tensor.data_ptr, weights))) == len(weights)
 
 
 def _movable(parameters: list[Tensor]) -> dict[int, int]:

@@ -4,7 +4,9 @@ import copy
 import html
 import io
 import itertools
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +18,16 @@ from torch import nn
 
 from zoo.errors import InputError, UnsupportedError
 from zoo.graph import can_record
+from zoo.inject.blocks.entry import is_replayed
+from zoo.inject.blocks.plan import survey
+from zoo.inject.blocks.state import fusion_of
 from zoo.inject.injection import Fallback, Injection, injection_of
-from zoo.inject.install import RECORD, TRAINING, require_module
-from zoo.inject.match import join
+from zoo.inject.install import RECORD, TRAINING, require_parts
+from zoo.inject.match import join, parts_of
 from zoo.parallel.layers import part_of
 
 COLUMNS = ("status", "where", "what")
+MAX_ALIKE = 2
 
 
 @dataclass(repr=False)
@@ -52,24 +58,35 @@ class Report:
         return f"zoo: {self.backend} back end, replay {'on' if self.graph else 'off'}, tp_size {self.tp_size}"
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        rows = []
-        runs = itertools.groupby(self.fused, lambda path: (path.rpartition(".")[0], self.fused[path]))
-        for (_, container), run in runs:
-            first, *rest = run
-            rows.append(("fused", first + (f"-{rest[-1].rpartition('.')[2]}" if rest else ""), container))
-        rows += [("skipped", path or "the whole model", reason) for path, reason in self.skipped.items()]
+        rows = [("fused", *row) for row in _grouped(self.fused)]
+        rows += [("skipped", path or "the whole model", reason) for path, reason in _grouped(self.skipped)]
         rows += [("slow path", f"{count} call{'s' * (count != 1)}", why) for why, count in self.fallbacks.items()]
         return rows
 
 
+def _grouped(entries: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """A pipeline has hundreds of blocks, so paths with the same container or reason share a row."""
+    alike = defaultdict(list)
+    for path, what in entries.items():
+        alike[what].append(path)
+    for what, paths in alike.items():
+        lists = [list(run) for _, run in itertools.groupby(paths, lambda path: re.sub(r"\.\d+$", "", path))]
+        if len(lists) > MAX_ALIKE:
+            yield f"{paths[0]} and {len(paths) - 1} more", what
+            continue
+        for first, *rest in lists:
+            yield first + (f"-{rest[-1].rpartition('.')[2]}" if rest else ""), what
+
+
 def report(model: Any) -> Report:
-    """For a model or an engine: what is fused, what is not and why, and how many calls took the slow path."""
-    model = model if isinstance(model, nn.Module) else getattr(model, "module", model)
-    require_module(model, "report")
+    """For a model, pipeline or engine: what is fused, what is not and why, and how many calls took the slow path."""
+    model = model if parts_of(model) else getattr(model, "module", model)
+    parts = require_parts(model, "report")
     if training := vars(model).get(TRAINING):
         return copy.deepcopy(training.report)
     result, injected = Report(), False
-    for path, module in model.named_modules():
+    fusions = set()
+    for path, module in (found for name, part in parts.items() for found in part.named_modules(prefix=name)):
         if record := vars(module).get(RECORD):
             result.backend, injected = record.backend, True
             result.skipped.update((join(path, inner), reason) for inner, reason in record.skipped.items())
@@ -78,9 +95,25 @@ def report(model: Any) -> Report:
         if injection := injection_of(module):
             _describe(result, path, module, injection)
             injected = True
+        if (fusion := fusion_of(module)) and fusion not in fusions:  # a VAE's halves carry it too
+            fusions.add(fusion)
+            describe_blocks(result, path, module)
+            injected = True
     if not injected:
         raise InputError("This model is not injected. Call zoo.init_inference(model) first.")
     return result
+
+
+def describe_blocks(result: Report, path: str, model: nn.Module) -> None:
+    fusion, found = fusion_of(model), survey(model)
+    assert fusion is not None
+    with fusion.lock:
+        result.fallbacks = dict(Counter(result.fallbacks) + fusion.fallbacks)
+    result.fused.update((join(path, inner), container) for inner, container in found.fused.items())
+    result.skipped.update((join(path, inner), reason) for inner, reason in found.skipped.items())
+    if (device := next(model.parameters()).device).type != "meta":
+        result.backend = fusion.backend_on(device).name
+    result.graph |= is_replayed(model)
 
 
 def _describe(result: Report, path: str, backbone: nn.Module, injection: Injection) -> None:

@@ -1,0 +1,80 @@
+"""A policy names a model's classes and the forms of its blocks. A form says all about one class of block."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from zoo.errors import UnsupportedError
+from zoo.ops.diffusion import DiffusionOps
+from zoo.policies.blocks.reader import BlockReader
+
+Noise = Callable[..., Tensor]  # random numbers of a shape
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a block's call runs on."""
+
+    ops: DiffusionOps
+    dtype: torch.dtype
+    casts: bool  # under autocast. Otherwise an input of another type is the original code's to refuse
+
+    def checked(self, x: Any, *ndims: int) -> Tensor:
+        if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
+            raise UnsupportedError(f"an input is a {type(x).__name__}, not a dense tensor")
+        if (ndims and x.ndim not in ndims) or not x.numel():
+            raise UnsupportedError(f"an input has the shape {tuple(x.shape)}")
+        if x.dtype != self.dtype and not self.casts:
+            raise UnsupportedError(f"the inputs are of {x.dtype} and of {self.dtype}")
+        return x
+
+    def tokens(self, x: Any, *ndims: int) -> Tensor:
+        return self.checked(x, *ndims).to(self.dtype).contiguous()
+
+    def image(self, x: Any) -> Tensor:
+        return self.checked(x, 4).permute(0, 2, 3, 1).to(self.dtype).contiguous()
+
+
+class Form:
+    """Reads a block anew for each call, so nothing goes stale. Raises UnsupportedError for what it does not fuse.
+
+    `forward` takes a `Run`, and then the arguments of the block's own `forward`.
+    """
+
+    block: ClassVar[str]  # the class's name
+    container: Any
+    forward: Callable[..., Any]
+
+    def __init__(self, read: BlockReader) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def example(block: Any, noise: Noise) -> dict[str, Any]:
+        """Small arguments for the probe."""
+        raise NotImplementedError
+
+    @staticmethod
+    def simplify(copy: Any) -> None:
+        """Takes what the container only calls out of the probe's copy of a block."""
+
+    @staticmethod
+    def stacks(block: Any) -> Sequence[Sequence[nn.Module]]:
+        """Linear layers that read the same input, and so gain from lying side by side."""
+        return ()
+
+
+class BlockPolicy:
+    classes: ClassVar[tuple[str, ...]]  # of diffusers or transformers, by name
+    forms: ClassVar[tuple[type[Form], ...]]
+    entries: ClassVar[tuple[str, ...]] = ("",)  # the modules whose blocks are fused, and whose calls are replayed
+    prompt: ClassVar[str | None] = None  # the argument that stays the same from step to step
+    # Arguments that may be numbers, and the type of tensor that the model makes of each kind of number.
+    numbers: ClassVar[dict[str, dict[type, torch.dtype]]] = {}
+
+
+def refuse_extras(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if args or kwargs:
+        raise UnsupportedError(f"a block was given {next(iter(kwargs), 'an unknown argument')}")

@@ -1,0 +1,10 @@
+"""Transformer denoisers with diffusers' usual attention. Their adaptive norms run as they are."""
+
+from zoo.policies.blocks.attention import AttentionForm
+from zoo.policies.blocks.form import BlockPolicy
+from zoo.policies.blocks.layers import LAYERS
+
+
+class DiTPolicy(BlockPolicy):
+    classes = ("DiTTransformer2DModel", "PixArtTransformer2DModel")
+    forms = (AttentionForm, *LAYERS)
