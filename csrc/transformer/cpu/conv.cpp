@@ -1,13 +1,17 @@
 // Convolutions and linear layers: the direct method, and the choice between it and Winograd's.
 #include "conv.h"
 
+#include "projection.h"
+
 namespace zoo {
 namespace {
 
 template <class Arithmetic>
 struct Direct {
   using Math = Arithmetic;
-  static constexpr i64 TILE = 1, POSITIONS = 1, DEPTH = 320, STRIP = 32, MAX_VECTORS = 24, MAX_FEATURES = 1280;
+  static constexpr i64 TILE = 1, POSITIONS = 1, DEPTH = 320, STRIP = 32;
+  static constexpr i64 MAX_VECTORS = LANES == 16 ? 12 : 24, MAX_SUM_BYTES = 1 << 20;
+  static_assert(DEPTH <= MAX_GATHER);
   const ConvArgs& args;
 
   void pack_input(i64 vector, const Chunk& chunk, Vec* to, i64) const {
@@ -34,12 +38,31 @@ struct Direct {
   }
 };
 
+// A few rows are bound by memory, as in decoding, and the decoder's op streams weights best.
+bool is_few_rows(const ConvArgs& args) {
+  const bool is_linear =
+      args.size == 1 && args.stride == 1 && args.out_height == args.height && args.out_width == args.width;
+  return is_linear && Corners::total(args, 1) <= MAX_DOT_TOKENS && (!args.bias || args.bias_dtype == args.dtype) &&
+         (!args.residual || args.residual_dtype == FLOAT32);
+}
+
+LinearArgs as_linear(const ConvArgs& args) {
+  LinearArgs linear{};
+  linear.input.data = args.input, linear.input.rows = Corners::total(args, 1), linear.input.width = args.channels;
+  linear.up.weight = args.weight, linear.up.bias = args.bias, linear.up.features = args.features;
+  linear.input.dtype = linear.dtype = linear.out_dtype = args.dtype;
+  linear.input.norm = NORM_NONE, linear.activation = ACT_NONE;
+  linear.residual = (const float*)args.residual, linear.out = args.out;
+  return linear;
+}
+
 // Of a convolution of size 3, in multiply-adds of vectors. It ignores the threads, so the result does too.
 double cost(const ConvArgs& args, i64 tile) {
   const double vectors = ceil_div(Corners::total(args, tile), LANES);
-  const double channels = round_up(args.channels, 4), features = round_up(args.features, OUTER_ROWS);
+  const double channels = round_up(args.channels, PRODUCT_UNROLL), features = round_up(args.features, OUTER_ROWS);
   const double positions = tile == 1 ? 9 : tile == 2 ? 16 : args.doubles ? 25 : 36;
-  double product = 1, weight = tile == 1 ? 4 : 12, input = tile == 1 ? 8 : 16, output = tile == 1 ? 4 : 16;
+  // Beside each product, the packing of a vector of weights, of inputs and of results.
+  double product = 1, weight = tile == 1 ? 4 : 8, input = tile == 1 ? 8 : 16, output = tile == 1 ? 4 : 16;
   with_math(args.dtype, args.channels, [&](auto math) {
     if (tile == 1 && math.DEPTH == 2) product /= 1.9, weight /= 2, input /= 2;
   });
@@ -52,6 +75,11 @@ double cost(const ConvArgs& args, i64 tile) {
 void scatter(const ConvArgs& shared, const Pixels& pixels, i64 first, i64 count, const Vec* sums) {
   const ConvArgs args = shared;  // a copy, which the stores below cannot alias
   with_type(args.dtype, [&](auto type) {
+    for (const i64 pixel : pixels) {  // the lines of a later strip
+      const i64 next = pixel * args.features + first + CACHE_LINE / sizeof type;
+      prefetch_to_l2(uintptr_t(args.out) + next * sizeof type);
+      if (args.residual) prefetch_to_l2(uintptr_t(args.residual) + next * (args.residual_dtype == FLOAT32 ? 4 : 2));
+    }
     for (i64 f = first, left = count; left > 0; f += LANES, left -= LANES, sums += LANES) {
       const Vec bias = args.bias ? load_as(args.bias_dtype, args.bias, f, left) : Vec{};
       Vec block[LANES];
@@ -77,8 +105,10 @@ ZOO_EXPORT i64 zoo_conv_tile(const ConvArgs& args) {
 }
 
 void run(const ConvArgs& args, const Worker& worker) {
+  if (is_few_rows(args)) return run(as_linear(args), worker);
   if (const i64 tile = zoo_conv_tile(args); tile > 1) return run_winograd(args, tile, worker);
-  with_math(args.dtype, args.channels, [&](auto math) { convolve(Direct<decltype(math)>{args}, args, worker); });
+  with_math(args.dtype, args.channels,
+            [&](auto math) { Convolution<Direct<decltype(math)>>(args, worker).run(worker); });
 }
 
 }  // namespace zoo

@@ -2,12 +2,13 @@
 // Both are packed a piece at a time into a thread's own memory, so threads never meet and no weight is kept.
 //
 // A method makes POSITIONS independent products over the same channels and features. It supplies
-//   pack_input(vector, chunk, to, stride)        to[position * stride + unit]
-//   pack_weights(feature, chunk, to, stride)     the same, as floats
-//   finish(vector, features, sums, stride)       from sums[position * stride + feature]
+//   pack_input(vector, chunk, to, stride)        fills to[position * stride + unit]
+//   pack_weights(feature, chunk, to, stride)     the same
+//   finish(vector, first, count, sums, stride)   writes the result, from sums[position * stride + feature]
 #pragma once
 
 #include "pixels.h"
+#include "strips.h"
 #include "worker.h"
 
 namespace zoo {
@@ -17,87 +18,18 @@ struct Chunk {
   i64 tap, first, count;
 };
 
-// Fetches the weights that are packed next a few lines at a time, while the products hide the wait.
-struct WeightFetcher {
-  uintptr_t row;
-  i64 rows, bytes, stride, burst, done = 0;
-
-  ZOO_INLINE void fetch_some() {
-    for (i64 line = 0; line < burst && rows > 0; line++) {
-      prefetch_to_l2(row + done);
-      if ((done += CACHE_LINE) >= bytes) done = 0, row += stride, rows--;
-    }
-  }
-};
-
-template <class Math, i64 DEPTH, i64 STRIP>
-struct StripProduct {
-  // Rows that are a power of two apart would share cache sets.
-  static constexpr i64 WEIGHT_STRIDE = DEPTH + 16, INPUT_STRIDE = DEPTH + 2;
-  static constexpr i64 MAX_ROWS = 8;
-
-  // sums[vector][row] = (or +=) weights[row] . input[vector]
-  static void multiply(const float* weights, i64 rows, const Vec* input, i64 vectors, i64 depth, Vec* sums, bool add,
-                       WeightFetcher& fetcher) {
-    for (i64 left = vectors, count; left > 0; left -= count, input += count * INPUT_STRIDE, sums += count * STRIP) {
-      count = left == 4 ? 2 : std::min<i64>(left, 3);
-      (count == 3   ? panel<OUTER_ROWS, 3>
-       : count == 2 ? panel<OUTER_ROWS, 2>
-                    : panel<MAX_ROWS, 1>)(weights, rows, input, depth, sums, add, fetcher);
-    }
-  }
-
- private:
-  template <int ROWS, int VECS>
-  static void panel(const float* weights, i64 rows, const Vec* input, i64 depth, Vec* sums, bool add,
-                    WeightFetcher& fetcher) {
-    uintptr_t next_input = uintptr_t(input + VECS * INPUT_STRIDE);
-    for (i64 row = 0; row < rows; row += ROWS, weights += ROWS * WEIGHT_STRIDE, sums += ROWS) {
-      fetcher.fetch_some();
-      Vec totals[VECS][ROWS];
-      ZOO_UNROLL
-      for (i64 v = 0; v < VECS; v++) {
-        ZOO_UNROLL
-        for (i64 r = 0; r < ROWS; r++) {
-          totals[v][r] = Vec{};
-          if (r * sizeof(Vec) % CACHE_LINE == 0) prefetch(uintptr_t(sums + v * STRIP + r));
-        }
-      }
-      const float* w = weights;
-      const Vec* x = input;
-      for (i64 k = 0; k < depth; k += 4, w += 4, x += 4, next_input += 64) {
-        prefetch_to_l2(next_input);
-        prefetch(uintptr_t(weights + ROWS * WEIGHT_STRIDE) + k * ROWS * 4);
-        ZOO_UNROLL
-        for (i64 i = 0; i < 4; i++) {
-          ZOO_UNROLL
-          for (i64 r = 0; r < ROWS; r++) {
-            const Vec unit = splat(w[r * WEIGHT_STRIDE + i]);
-            ZOO_UNROLL
-            for (i64 v = 0; v < VECS; v++)
-              totals[v][r] = Math::multiply_add(totals[v][r], unit, x[v * INPUT_STRIDE + i]);
-          }
-        }
-      }
-      ZOO_UNROLL
-      for (i64 v = 0; v < VECS; v++) {
-        ZOO_UNROLL
-        for (i64 r = 0; r < ROWS; r++) sums[v * STRIP + r] = add ? sums[v * STRIP + r] + totals[v][r] : totals[v][r];
-      }
-    }
-  }
-};
-
 // The result is cut into blocks, each of which one thread makes alone. Each cut repeats some packing.
 struct ConvBlocks {
   static constexpr i64 GROUP = 16;  // features are cut at multiples of this
-  i64 vectors, groups, down, across;
+  i64 vectors, features, groups, down, across;
 
-  ConvBlocks(i64 vectors, i64 features, i64 max_vectors, i64 max_features, i64 threads)
+  // A block has at most `max_sums` vectors times features.
+  ConvBlocks(i64 vectors, i64 features, i64 max_vectors, i64 max_sums, i64 threads)
       : vectors(vectors),
+        features(features),
         groups(ceil_div(features, GROUP)),
         down(ceil_div(vectors, max_vectors)),
-        across(ceil_div(features, max_features)) {
+        across(ceil_div(groups, max_sums / GROUP / most_vectors())) {
     while (down * across % threads && down * across < 8 * threads) {
       const bool can_cut_pixels = vectors / (down + 1) >= 2, can_cut_features = across < groups;
       if (!can_cut_pixels && !can_cut_features) break;
@@ -105,74 +37,102 @@ struct ConvBlocks {
       (can_cut_pixels && (is_tall || !can_cut_features) ? down : across)++;
     }
   }
+
+  i64 most_vectors() const { return ceil_div(vectors, down); }
+  i64 most_features() const { return ceil_div(groups, across) * GROUP; }
+  Range vectors_of(i64 block) const { return split(vectors, down, block / across); }
+
+  Range features_of(i64 block) const {
+    const Range mine = split(groups, across, block % across);
+    return {mine.begin * GROUP, std::min(mine.end * GROUP, features)};
+  }
 };
 
 template <class Method>
-void convolve(const Method& method, const ConvArgs& args, const Worker& worker) {
+class Convolution {
+ public:
+  Convolution(const ConvArgs& args, const Worker& worker)
+      : args_(args),
+        method_{args},
+        taps_(POSITIONS == 1 ? args.size * args.size : 1),
+        step_(round_up(ceil_div(args.channels, ceil_div(args.channels, Method::DEPTH * Math::DEPTH)), 32)),
+        steps_(ceil_div(args.channels, step_)),
+        chunks_(taps_ * steps_),
+        blocks_(ceil_div(Corners::total(args, Method::TILE), LANES), args.features, Method::MAX_VECTORS,
+                Method::MAX_SUM_BYTES / POSITIONS / sizeof(Vec), worker.team_size) {
+    const i64 strips = chunks_ == 1 ? 1 : ceil_div(blocks_.most_features(), STRIP);  // that have sums at one time
+    const i64 inputs = POSITIONS * input_stride(blocks_.most_vectors());
+    const i64 sums = strips * POSITIONS * sum_stride(blocks_.most_vectors());
+    weights_ = worker.scratch(POSITIONS * WEIGHTS_STRIDE + (inputs + sums) * LANES);
+    input_ = (Vec*)(weights_ + POSITIONS * WEIGHTS_STRIDE), sums_ = input_ + inputs;
+  }
+
+  void run(const Worker& worker) const {
+    worker.balance(blocks_.down * blocks_.across, [&](i64 b) { make(blocks_.vectors_of(b), blocks_.features_of(b)); });
+  }
+
+ private:
   using Math = typename Method::Math;
   using Product = StripProduct<Math, Method::DEPTH, Method::STRIP>;
-  constexpr i64 POSITIONS = Method::POSITIONS, STRIP = Method::STRIP, GROUP = ConvBlocks::GROUP;
-  constexpr i64 WEIGHTS_STRIDE = STRIP * Product::WEIGHT_STRIDE + 16;
+  static constexpr i64 POSITIONS = Method::POSITIONS, STRIP = Method::STRIP;
 
-  const ConvBlocks blocks(ceil_div(Corners::total(args, Method::TILE), LANES), args.features, Method::MAX_VECTORS,
-                          Method::MAX_FEATURES, worker.team_size);
-  // Direct sums take the taps one by one, and Winograd's all at once.
-  const i64 taps = POSITIONS == 1 ? args.size * args.size : 1, rows_a_feature = args.size * args.size / taps;
-  const i64 step = round_up(ceil_div(args.channels, ceil_div(args.channels, Method::DEPTH * Math::DEPTH)), 32);
-  const i64 steps = ceil_div(args.channels, step), chunks = taps * steps;
-  const auto chunk_at = [&](i64 index) {
-    return Chunk{index / steps, index % steps * step, std::min(step, args.channels - index % steps * step)};
-  };
-  const i64 size = args.dtype == FLOAT32 ? 4 : 2;
-  const auto fetcher_for = [&](const Chunk& chunk, i64 feature, i64 count, i64 calls) {
-    const uintptr_t start =
-        uintptr_t(args.weight) + ((feature * args.size * args.size + chunk.tap) * args.channels + chunk.first) * size;
-    const i64 bytes = chunk.count * size + start % CACHE_LINE, rows = count * rows_a_feature;
-    return WeightFetcher{start - start % CACHE_LINE, rows, bytes, taps * args.channels * size,
-                         ceil_div(rows * ceil_div(bytes, CACHE_LINE), calls)};
-  };
+  // From one position to the next.
+  static constexpr i64 WEIGHTS_STRIDE = STRIP * Product::WEIGHT_STRIDE + 16;
+  static i64 input_stride(i64 vectors) { return vectors * Product::INPUT_STRIDE; }
+  static i64 sum_stride(i64 vectors) { return vectors * STRIP + 2; }
 
-  const i64 most_vectors = ceil_div(blocks.vectors, blocks.down);
-  const i64 kept_strips = chunks == 1 ? 1 : ceil_div(ceil_div(blocks.groups, blocks.across) * GROUP, STRIP);
-  const i64 input_floats = POSITIONS * (most_vectors * Product::INPUT_STRIDE) * LANES;
-  const i64 sum_floats = kept_strips * POSITIONS * (most_vectors * STRIP + 2) * LANES;
-  float* const weights = worker.scratch(POSITIONS * WEIGHTS_STRIDE + input_floats + sum_floats);
-  Vec* const input = (Vec*)(weights + POSITIONS * WEIGHTS_STRIDE);
-  Vec* const all_sums = input + input_floats / LANES;
+  Chunk chunk_at(i64 index) const {
+    const i64 first = index % steps_ * step_;
+    return {index / steps_, first, std::min(step_, args_.channels - first)};
+  }
 
-  worker.balance(blocks.down * blocks.across, [&](i64 block) {
-    const Range mine = split(blocks.vectors, blocks.down, block / blocks.across);
-    const Range groups = split(blocks.groups, blocks.across, block % blocks.across);
-    const i64 vectors = mine.end - mine.begin, begin = groups.begin * GROUP,
-              end = std::min(groups.end * GROUP, args.features);
-    const i64 input_stride = vectors * Product::INPUT_STRIDE, sum_stride = vectors * STRIP + 2;
-    for (i64 index = 0; index < chunks; index++) {
-      const Chunk chunk = chunk_at(index);
-      for (i64 v = 0; v < vectors; v++)
-        method.pack_input(mine.begin + v, chunk, input + v * Product::INPUT_STRIDE, input_stride);
-      for (i64 first = begin; first < end; first += STRIP) {
-        const i64 rows = std::min(STRIP, end - first);
+  WeightFetcher fetcher_for(const Chunk& chunk, i64 feature, i64 count, i64 calls) const {
+    const i64 size = args_.dtype == FLOAT32 ? 4 : 2, area = args_.size * args_.size, row = feature * area + chunk.tap;
+    const uintptr_t start = uintptr_t(args_.weight) + (row * args_.channels + chunk.first) * size;
+    const i64 skew = start % CACHE_LINE, bytes = chunk.count * size + skew, rows = count * area / taps_;
+    return {start - skew, rows, bytes, taps_ * args_.channels * size,
+            ceil_div(rows * ceil_div(bytes, CACHE_LINE), calls)};
+  }
+
+  void make(Range pixels, Range features) const {
+    const i64 vectors = pixels.end - pixels.begin;
+    for (i64 index = 0; index < chunks_; index++) {
+      const Chunk chunk = chunk_at(index), next_chunk = chunk_at((index + 1) % chunks_);
+      const i64 depth = ceil_div(chunk.count, Math::DEPTH);
+      for (i64 v = 0; v < vectors; v++) {
+        method_.pack_input(pixels.begin + v, chunk, input_ + v * Product::INPUT_STRIDE, input_stride(vectors));
+      }
+      Vec* sums = sums_;
+      for (i64 first = features.begin; first < features.end; first += STRIP) {
+        const i64 rows = std::min(STRIP, features.end - first);
         for (i64 r = 0; r < round_up(rows, Product::MAX_ROWS); r++) {
-          method.pack_weights(first + std::min(r, rows - 1), chunk, weights + r * Product::WEIGHT_STRIDE,
-                              WEIGHTS_STRIDE);
+          method_.pack_weights(first + std::min(r, rows - 1), chunk, weights_ + r * Product::WEIGHT_STRIDE,
+                               WEIGHTS_STRIDE);
         }
-        const bool wraps = first + STRIP >= end;
-        const i64 next = wraps ? begin : first + STRIP;
-        const i64 calls =
-            POSITIONS * ceil_div(vectors, 3) * ceil_div(rows, vectors == 1 ? Product::MAX_ROWS : OUTER_ROWS);
-        WeightFetcher fetcher =
-            fetcher_for(wraps ? chunk_at((index + 1) % chunks) : chunk, next, std::min(STRIP, end - next), calls);
-        Vec* const sums = all_sums + (first - begin) / STRIP % kept_strips * POSITIONS * sum_stride;
+        const bool wraps = first + STRIP >= features.end;
+        const i64 next = wraps ? features.begin : first + STRIP,
+                  calls = POSITIONS * Product::fetches(rows, vectors, depth);
+        auto fetcher = fetcher_for(wraps ? next_chunk : chunk, next, std::min(STRIP, features.end - next), calls);
         for (i64 p = 0; p < POSITIONS; p++) {
-          Product::multiply(weights + p * WEIGHTS_STRIDE, rows, input + p * input_stride, vectors,
-                            ceil_div(chunk.count, Math::DEPTH), sums + p * sum_stride, index > 0, fetcher);
+          Product::multiply(weights_ + p * WEIGHTS_STRIDE, rows, input_ + p * input_stride(vectors), vectors, depth,
+                            sums + p * sum_stride(vectors), index > 0, fetcher);
         }
-        if (index + 1 < chunks) continue;
-        for (i64 v = 0; v < vectors; v++) method.finish(mine.begin + v, first, rows, sums + v * STRIP, sum_stride);
+        for (i64 v = 0; v < vectors && index + 1 == chunks_; v++) {
+          method_.finish(pixels.begin + v, first, rows, sums + v * STRIP, sum_stride(vectors));
+        }
+        if (chunks_ > 1) sums += POSITIONS * sum_stride(vectors);
       }
     }
-  });
-}
+  }
+
+  const ConvArgs& args_;
+  const Method method_;
+  const i64 taps_;  // direct sums take them one by one, and Winograd's all at once
+  const i64 step_, steps_, chunks_;
+  const ConvBlocks blocks_;
+  float* weights_;
+  Vec *input_, *sums_;
+};
 
 // For size 3 and stride 1, on tiles of 2 by 2 or 4 by 4.
 void run_winograd(const ConvArgs& args, i64 tile, const Worker& worker);

@@ -82,6 +82,7 @@ void gather(const ConvArgs& args, const Pixels& pixels, i64 first, i64 count, Ve
   for (i64 i = 0; i < LANES; i++) {
     from[i] = pixels[i] == NOWHERE ? ZEROS : (const Stored*)args.input + pixels[i] * args.channels + first;
   }
+  for (const Stored* pixel : from) prefetch_to_l2(uintptr_t(pixel + count));  // for the next call
   Vec block[LANES];
   i64 c = 0;
   if constexpr (std::is_same_v<Math, Widened<Bf16>>) {  // turned as pairs, which halves the shuffles

@@ -24,7 +24,7 @@ struct Two {
   }
 };
 
-// At 0, A, -A, B, -B and infinity. These round several times less than the usual 1 and 2.
+// At 0, A, -A, B, -B and infinity. These lose less to rounding than the usual 1 and 2.
 struct Four {
   static constexpr i64 TILE = 4, TAPS = 6, POINTS = 6;
   static constexpr float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
@@ -97,7 +97,7 @@ template <class Axis>
 struct Winograd {
   using Math = Widened<float>;
   static constexpr i64 TILE = Axis::TILE, TAPS = Axis::TAPS, POINTS = Axis::POINTS, POSITIONS = POINTS * POINTS;
-  static constexpr i64 DEPTH = 128, STRIP = 32, MAX_VECTORS = 12, MAX_FEATURES = 320;
+  static constexpr i64 DEPTH = 64, STRIP = LANES == 16 ? 32 : 16, MAX_VECTORS = 6, MAX_SUM_BYTES = 4 << 20;
   const ConvArgs& args;
 
   void pack_input(i64 vector, const Chunk& chunk, Vec* to, i64 stride) const {
@@ -111,7 +111,7 @@ struct Winograd {
     for (i64 first = 0; first < chunk.count; first += STEP) {
       const i64 count = std::min(STEP, chunk.count - first);
       for (i64 i = 0; i < TAPS * TAPS; i++) read(args, pixels[i], chunk.first + first, count, tiles[i]);
-      for (i64 c = 0; c < round_up(count, 4); c++, to++) {
+      for (i64 c = 0; c < round_up(count, PRODUCT_UNROLL); c++, to++) {
         both_axes<TAPS, POINTS, Axis::input>([&](i64 i) { return tiles[i][c]; },
                                              [&](i64 i, Vec v) { to[i * stride] = v; });
       }
@@ -157,9 +157,9 @@ struct Winograd {
 }  // namespace
 
 void run_winograd(const ConvArgs& args, i64 tile, const Worker& worker) {
-  if (tile == 2) return convolve(Winograd<Two>{args}, args, worker);
-  if (args.doubles) return convolve(Winograd<FourDoubled>{args}, args, worker);
-  convolve(Winograd<Four>{args}, args, worker);
+  if (tile == 2) return Convolution<Winograd<Two>>(args, worker).run(worker);
+  if (args.doubles) return Convolution<Winograd<FourDoubled>>(args, worker).run(worker);
+  Convolution<Winograd<Four>>(args, worker).run(worker);
 }
 
 }  // namespace zoo

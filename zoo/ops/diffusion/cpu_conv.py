@@ -31,7 +31,7 @@ def convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None) -> T
             return DiffusionOps.conv(ops, x, conv, residual)
     if _needs_grad(x, conv.weight, conv.bias, residual):
         return _Convolve.apply(ops.kernels, conv, x, conv.weight, conv.bias, residual)
-    return _convolve(ops.kernels, x, conv, residual)
+    return _convolve(ops.kernels, x, conv, residual, shape)
 
 
 def multiply(ops: "CpuOps", x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
@@ -66,7 +66,8 @@ def _result_shape(x: Tensor, conv: Conv) -> tuple[int, ...]:
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, shape: tuple[int, ...]) -> None:
-    require_memory(weight)
+    if not weight.numel():
+        raise InputError(f"Expected a weight with features and channels, but it is {tuple(weight.shape)}.")
     if bias is not None and bias.shape != shape[-1:]:
         raise InputError(f"Expected a bias of {shape[-1:]}, but it is {tuple(bias.shape)}.")
     if residual is not None and residual.shape != shape:
@@ -88,8 +89,8 @@ def _needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def _convolve(kernels: CpuKernels, x: Tensor, conv: Conv, residual: Tensor | None) -> Tensor:
-    shape, weight = _result_shape(x, conv), conv.weight
+def _convolve(kernels: CpuKernels, x: Tensor, conv: Conv, residual: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    weight = conv.weight
     if weight.dtype != x.dtype or not weight.is_contiguous(memory_format=torch.channels_last):
         weight = on_huge_pages(x.new_empty(weight.permute(0, 2, 3, 1).shape)).copy_(weight.permute(0, 2, 3, 1))
     args = abi.ConvArgs(abi.OP_CONV, None, 0, *x.shape, None, shape[3], conv.weight.shape[2], conv.stride)
@@ -113,6 +114,7 @@ def _launch(
     residual: Tensor | None,
     shape: tuple[int, ...],
 ) -> Tensor:
+    """For checked operands, and a weight that is dense in the kernel's order."""
     x, out = x.contiguous(), on_huge_pages(x.new_empty(shape))
     args.input, args.dtype, args.weight, args.out = x.data_ptr(), type_of(x), weight.data_ptr(), out.data_ptr()
     if bias is not None:
@@ -162,7 +164,7 @@ class _Convolve(Function):
     ) -> Tensor:
         ctx.kernels, ctx.settings, ctx.shape = kernels, (conv.stride, conv.padding, conv.doubles), x.shape
         ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight)
-        return _convolve(kernels, x, conv, residual)
+        return _convolve(kernels, x, conv, residual, _result_shape(x, conv))
 
     @staticmethod
     @once_differentiable
@@ -181,7 +183,7 @@ def _input_grad(kernels: CpuKernels, grad: Tensor, conv: Conv, shape: torch.Size
     if conv.stride > 1 or max(before, after) >= size:
         return _torch_grad(kernels, grad, grad.new_zeros(shape), conv, of_weight=False)
     mirrored = Conv(conv.weight.transpose(0, 1).flip(2, 3), padding=(size - 1 - before, size - 1 - after))
-    wide = _convolve(kernels, grad, mirrored, None)
+    wide = _convolve(kernels, grad, mirrored, None, _result_shape(grad, mirrored))
     return wide.view(shape[0], shape[1], 2, shape[2], 2, shape[3]).sum((2, 4)) if conv.doubles else wide
 
 
