@@ -1,6 +1,5 @@
 """Takes the weights out of a model that may be sharded. All ranks call these functions together."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from zoo.checkpoint import layout
@@ -40,14 +38,12 @@ def save_pretrained(
 ) -> None:
     """Rank 0 writes, holding one file's tensors at a time. An entry that `dtypes` does not name keeps its dtype."""
     folder, is_writer = Path(folder).expanduser(), world.rank == 0
-    state, is_adapter = module.state_dict(keep_vars=True), layout.has_adapter(module)
+    state = module.state_dict(keep_vars=True)
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise UnsupportedError(f"{name} is not a tensor, so safetensors cannot hold it. Use full_state_dict.")
     dtypes = {name: dtypes.get(name, tensor.dtype) for name, tensor in state.items()}
-    limit = parse_size(max_shard_size)
-    # Only transformers reads an index.
-    staging = Staging(folder, limit if isinstance(module, PreTrainedModel) and not is_adapter else math.inf, is_adapter)
+    staging = Staging(folder, parse_size(max_shard_size), layout.files_of(module))
     units: list[layout.Unit] = []
     by_id = split_parameters(module)
     parts = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}

@@ -1,8 +1,11 @@
-"""What an export holds: the names and layout that transformers or PEFT expects, and the config files."""
+"""What an export holds: the names and layout that transformers, diffusers or PEFT expects, and the config files."""
 
 import copy
+import dataclasses
 import functools
+import json
 import sys
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +22,8 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from zoo import compat
-from zoo.errors import UnsupportedError
+from zoo.checkpoint import staging
+from zoo.errors import UnsupportedError, ZooWarning
 
 Tensors = dict[str, Tensor]
 
@@ -33,8 +37,9 @@ class Unit(NamedTuple):
 
 @contextmanager
 def original_classes(module: nn.Module) -> Iterator[None]:
-    """Undoes FSDP2's and zoo's subclasses for a while: transformers and PEFT go by a model's class name and module."""
-    swapped = {part: type(part) for part in module.modules() if isinstance(part, PreTrainedModel)}
+    """Undoes FSDP2's and zoo's subclasses for a while: the libraries go by a model's class name and module."""
+    models = (part for part in module.modules() if isinstance(part, PreTrainedModel) or _is_diffusers_model(part))
+    swapped = {part: type(part) for part in models}
     try:
         for part, found in swapped.items():
             first, *rest = (base for base in found.__mro__ if not issubclass(base, FSDPModule))
@@ -45,17 +50,44 @@ def original_classes(module: nn.Module) -> Iterator[None]:
             part.__class__ = found
 
 
-def has_adapter(module: nn.Module) -> bool:
+def _is_diffusers_model(module: nn.Module) -> bool:
+    return compat.is_from_diffusers(module, "ModelMixin") and compat.is_from_diffusers(module, "ConfigMixin")
+
+
+def _has_diffusers_adapter(module: Any) -> bool:
+    """From `add_adapter` or `load_lora_weights`. One that was unloaded may have left its config behind."""
+    return _is_diffusers_model(module) and any(hasattr(part, "base_layer") for part in module.modules())
+
+
+def _has_adapter(module: nn.Module) -> bool:
     peft = sys.modules.get("peft")  # an extra, which a PeftModel's maker has imported
     return (peft is not None and isinstance(module, peft.PeftModel)) or compat.has_loaded_adapter(module)
 
 
-def plan(module: nn.Module, outline: Tensors, folder: Path) -> list[Unit]:
+def files_of(module: nn.Module) -> staging.Files:
+    if _has_adapter(module):
+        return staging.PEFT
+    if _has_diffusers_adapter(module):
+        _, config = _active_lora(module)
+        settings = {f"{_component(module)}.{name}": value for name, value in config.to_dict().items()}
+        # Without these, diffusers would guess the settings from the shapes, and take the rank for alpha.
+        metadata = {"lora_adapter_metadata": json.dumps(settings, default=sorted, sort_keys=True)}
+        return staging.Files("pytorch_lora_weights", metadata=metadata)
+    if _is_diffusers_model(module):
+        return staging.DIFFUSERS
+    return dataclasses.replace(staging.TRANSFORMERS, has_index=isinstance(module, PreTrainedModel))
+
+
+def plan(module: Any, outline: Tensors, folder: Path) -> list[Unit]:
     """Writes the config files. `outline` is the state dict on the meta device, in the dtypes to store."""
-    if has_adapter(module):
+    if _has_adapter(module):
         return _plan_adapter(module, outline, folder)
+    if _has_diffusers_adapter(module):
+        return _plan_lora(module, outline)
     if isinstance(module, PreTrainedModel):
         return _plan_model(module, outline, folder)
+    if _is_diffusers_model(module):
+        module.save_config(folder)
     return [_renamed(name, name) for name in outline]
 
 
@@ -117,22 +149,49 @@ def write_configs(model: PreTrainedModel, outline: Tensors, folder: Path) -> Non
 
 
 def _plan_adapter(model: Any, outline: Tensors, folder: Path) -> list[Unit]:
-    from peft import get_peft_model_state_dict
-
     is_loaded = compat.has_loaded_adapter(model)
     active, base = (model.active_adapters(), model) if is_loaded else (model.active_adapters, model.get_base_model())
-    if len(active) != 1:
-        raise UnsupportedError(f"An export holds one adapter, and {active} are active. Choose one with set_adapter.")
-    config = copy.deepcopy(model.peft_config[active[0]])
+    config = copy.deepcopy(model.peft_config[_only(active)])
     if config.is_prompt_learning and any(isinstance(p, DTensor) for p in model.prompt_encoder.parameters()):
         raise UnsupportedError("A sharded prompt encoder cannot be exported. Train it with zero_stage=0.")
     config.inference_mode = True
     config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     base_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     config.save_pretrained(str(folder), auto_mapping_dict=base_class if config.task_type is None else None)
+    return _adapter_units(model, outline, active[0], "base_model.model." if is_loaded else "")
 
-    stored = get_peft_model_state_dict(model, dict(outline), active[0])
-    prefix = "base_model.model." if is_loaded else ""
+
+def _plan_lora(model: nn.Module, outline: Tensors) -> list[Unit]:
+    units = _adapter_units(model, outline, _active_lora(model)[0], f"{_component(model)}.")
+    stored = {name for unit in units for name in unit.names}
+    if left := [name for name, weight in model.named_parameters() if weight.requires_grad and name not in stored]:
+        message = f"The export holds the adapter alone, and not {left[0]}, which trains too. See full_state_dict."
+        warnings.warn(message, ZooWarning, stacklevel=5)
+    return units
+
+
+def _component(model: nn.Module) -> str:
+    """A pipeline's name for the model, which it expects before each key of a LoRA."""
+    return "unet" if "UNet" in type(model).__name__ else "transformer"
+
+
+def _active_lora(model: Any) -> tuple[str, Any]:
+    name = _only(model.active_adapters())
+    if (config := model.peft_config[name]).peft_type != "LORA":
+        raise UnsupportedError(f"diffusers cannot load a {type(config).__name__}. Add it with peft.get_peft_model.")
+    return name, config
+
+
+def _only(active: list[str]) -> str:
+    if len(active) != 1:
+        raise UnsupportedError(f"An export holds one adapter, and {active} are active. Choose one with set_adapter.")
+    return active[0]
+
+
+def _adapter_units(model: nn.Module, outline: Tensors, adapter: str, prefix: str) -> list[Unit]:
+    from peft import get_peft_model_state_dict
+
+    stored = get_peft_model_state_dict(model, dict(outline), adapter)
     units, computed = _trace(outline, {prefix + key: tensor for key, tensor in stored.items()})
     if any(tensor.is_meta for tensor in computed.values()):
         raise UnsupportedError(

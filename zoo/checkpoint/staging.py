@@ -1,28 +1,47 @@
 """Writes sharded safetensors out of sight, and moves them into their folder once all are on the disk."""
 
 import json
+import math
 import os
 import re
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-)
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+@dataclass(frozen=True)
+class Files:
+    """The weight files that a library looks for."""
+
+    stem: str
+    has_index: bool = False  # or all must be in one file
+    replaced: tuple[str, ...] = ()  # others, which would be loaded with these
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.single}.index.json"
+
+
+# transformers would apply an earlier adapter on top of the new model.
+TRANSFORMERS = Files("model", has_index=True, replaced=(ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME))
+DIFFUSERS = Files("diffusion_pytorch_model", has_index=True)
+PEFT = Files("adapter_model")
 
 
 class Staging:
-    def __init__(self, folder: Path, shard_bytes: float, is_adapter: bool) -> None:
+    def __init__(self, folder: Path, shard_bytes: int, files: Files) -> None:
         # One fixed name, so that the next export clears what a killed one left.
         self.folder, self.path = folder, folder / ".zoo-export"
-        self._shard_bytes, self._is_adapter = shard_bytes, is_adapter
+        self._shard_bytes, self._files = shard_bytes if files.has_index else math.inf, files
         self._held: dict[str, Tensor] = {}
         self._shards: list[list[str]] = []
         self._held_bytes = self._total_bytes = 0
@@ -41,7 +60,7 @@ class Staging:
 
     def commit(self) -> None:
         self._write_shard()
-        entry = name_shards(self.path, self._shards, self._total_bytes, self._is_adapter)
+        entry = name_shards(self.path, self._shards, self._total_bytes, self._files)
         files = sorted(self.path.iterdir(), key=lambda file: file.name == entry)
         for file in files:
             with open(file, "rb+") as opened:
@@ -59,29 +78,27 @@ class Staging:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def _write_shard(self) -> None:
-        save_file(self._held, self.path / str(len(self._shards)), {"format": "pt"})
+        save_file(self._held, self.path / str(len(self._shards)), {"format": "pt", **self._files.metadata})
         self._shards.append(list(self._held))
         self._total_bytes += self._held_bytes
         self._held, self._held_bytes = {}, 0
 
     def _stale_files(self) -> list[Path]:
-        if self._is_adapter:  # a model beside it may be its base
-            return [self.folder / ADAPTER_SAFE_WEIGHTS_NAME]
-        # transformers would apply an earlier adapter on top of the new model.
-        names = [SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME]
-        return [self.folder / name for name in (*names, *filter(SHARD.fullmatch, os.listdir(self.folder)))]
+        """A model beside an adapter stays, as it may be its base."""
+        files, shard = self._files, re.compile(self._files.stem + r"-\d{5}-of-\d{5}\.safetensors")
+        names = [files.index, files.single, *files.replaced, *filter(shard.fullmatch, os.listdir(self.folder))]
+        return [self.folder / name for name in names]
 
 
-def name_shards(folder: Path, shards: list[list[str]], total_bytes: int, is_adapter: bool = False) -> str:
+def name_shards(folder: Path, shards: list[list[str]], total_bytes: int, files: Files = TRANSFORMERS) -> str:
     """Names the files 0, 1, ... that hold these keys. Returns the name of the file that a loader opens first."""
     if len(shards) == 1:
-        name = ADAPTER_SAFE_WEIGHTS_NAME if is_adapter else SAFE_WEIGHTS_NAME
-        return (folder / "0").rename(folder / name).name
+        return (folder / "0").rename(folder / files.single).name
     weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards):
-        name = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        name = f"{files.stem}-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(number)).rename(folder / name)
         weight_map |= dict.fromkeys(keys, name)
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-    return SAFE_WEIGHTS_INDEX_NAME
+    (folder / files.index).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    return files.index
