@@ -107,8 +107,9 @@ def has_default_attention_backend(processor: Any) -> bool:
 
 
 def is_from_diffusers(value: object, class_name: str) -> bool:
-    """Imports nothing: whoever has such an object has imported diffusers."""
-    return any(cls.__name__ == class_name and cls.__module__.startswith("diffusers.") for cls in type(value).__mro__)
+    """For an object or its class. Imports nothing: whoever has either has imported diffusers."""
+    bases = (value if isinstance(value, type) else type(value)).__mro__
+    return any(cls.__name__ == class_name and cls.__module__.startswith("diffusers.") for cls in bases)
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -62,11 +63,12 @@ def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, 
         yield from find_block_models(child, join(path, name))
 
 
-def parts_of(model: object) -> dict[str, nn.Module]:
+def parts_of(model: Any) -> dict[str, nn.Module]:
     """A pipeline's components by name, or the model itself under no name. Empty for anything else."""
     if isinstance(model, nn.Module):
         return {"": model}
-    components = model.components if compat.is_from_diffusers(model, "DiffusionPipeline") else {}  # type: ignore[attr-defined]
+    is_pipeline = not isinstance(model, type) and compat.is_from_diffusers(model, "DiffusionPipeline")
+    components = model.components if is_pipeline else {}
     return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
 
 

@@ -38,6 +38,15 @@ def unswap(module: nn.Module) -> None:
     module.__class__ = original_class(module)
 
 
+class _EqualToOriginal(type):
+    """diffusers' `from_pipe` takes a component only if its very type is in a list."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_zoo_original", cls)
+
+    __hash__ = type.__hash__  # caches of classes, such as FSDP's, must still tell the two apart
+
+
 @functools.cache
 def _subclass(original: Any, overrides: tuple[Override, ...]) -> type:
     def reduce(self: nn.Module, protocol: int) -> Any:
@@ -50,7 +59,8 @@ def _subclass(original: Any, overrides: tuple[Override, ...]) -> type:
     members |= {"_zoo_original": original, "_zoo_overrides": overrides, "__reduce_ex__": reduce}
     for name, override in overrides:
         members[name] = _method(members.get(name) or _late_bound(original, name), override)
-    subclass = type(original.__name__, (original,), members)
+    is_component = type(original) is type and compat.is_from_diffusers(original, "ModelMixin")
+    subclass = (_EqualToOriginal if is_component else type)(original.__name__, (original,), members)
     return subclass
 
 
