@@ -52,7 +52,7 @@ def init_inference(
         model: A transformers or diffusers model, a module that holds one, a pipeline, a hub name or a folder.
         dtype: float32, bfloat16 or float16. By default the model's own.
         device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
-        tp_size: The ranks that share one copy of the model. All ranks of the job make this call.
+        tp_size: The ranks that share one copy of the model or pipeline. All ranks of the job make this call.
         tp_plan: How to split a model that has no policy, in transformers' form. By default its config's.
         quantize, offload: Reserved. Any value but the default is refused.
         graph: Record a decode step once, and replay it. On a GPU, also each call of a diffusion model or text encoder.

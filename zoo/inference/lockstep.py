@@ -69,12 +69,12 @@ def agreed_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kw
 
 def agreed_generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = _call(model, "generate", args, kwargs, getattr(model, "generation_config", None))
-    with call, _first_ranks_generators(vars(model)[TEAM], next(model.parameters()).device):
+    with call, first_ranks_generators(vars(model)[TEAM], next(model.parameters()).device):
         return original(model, *args, **kwargs)
 
 
 @contextmanager
-def _first_ranks_generators(team: ops.Team, device: torch.device) -> Iterator[None]:
+def first_ranks_generators(team: ops.Team, device: torch.device) -> Iterator[None]:
     """All draw as the team's first rank does. The others get their own streams back afterwards."""
     generators = [
         torch.default_generator,

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from transformers import PreTrainedModel
 from zoo import compat, ops
 from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.errors import InputError, UnsupportedError, ZooWarning
-from zoo.inference import lockstep
+from zoo.inference import denoising, lockstep
+from zoo.inference.block_split import plan_blocks, splittable
+from zoo.inject.blocks.plan import place_blocks
+from zoo.inject.blocks.state import FUSION, fusion_of
 from zoo.inject.install import RECORD, revert
-from zoo.inject.match import find_matches
+from zoo.inject.match import find_matches, join, parts_of
 from zoo.inject.placement import allocate
 from zoo.inject.swap import extend
 from zoo.inject.undo import undone_on_error
@@ -28,7 +32,7 @@ from zoo.policies.sharding import ShardPlan, add_policy, plan_by_styles
 PROBE_TOKENS = 8
 
 
-def split_model(model: Any, world: World, options: dict[str, Any], inject: Callable[..., None]) -> nn.Module:
+def split_model(model: Any, world: World, options: dict[str, Any], inject: Callable[..., None]) -> Any:
     """`options` are those of `init_inference`. `inject` fuses what is on this rank."""
     with world.together():
         backend = ops.select_backend(world.device)
@@ -40,17 +44,21 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
             model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
         described = _describe(model, stored)
     world.require_same(described)
+    if _goes_by_blocks(model, options["tp_plan"]):
+        _split_blocks(model, stored, world, team, options, inject)
+        return model
     with undone_on_error(model):
         with world.together():
-            if any(RECORD in vars(module) for module in model.modules()):
-                revert(model)
+            _make_plain(model)
             plan, is_fused = choose_plan(model, options["tp_plan"], team.size)
             _take_parts(model, plan, team, stored, options["dtype"], world)
         with world.together(), team.call("init_inference", str), warnings.catch_warnings():
             if not is_fused and (world.rank or options["tp_plan"]):
                 warnings.simplefilter("ignore", ZooWarning)
             try:
-                inject(model, dtype=None if stored else options["dtype"], strict=is_fused or options["strict"])
+                # A recording would hide what `_keep_features_local` changes.
+                how = {"strict": is_fused or options["strict"], "graph": is_fused and options["graph"]}
+                inject(model, dtype=None if stored else options["dtype"], **how)
             except UnsupportedError as error:
                 advice = "A split model must pass, so use tp_size=1."
                 raise UnsupportedError(
@@ -62,7 +70,83 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
     return model
 
 
-def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
+def _goes_by_blocks(model: Any, styles: dict[str, str] | None) -> bool:
+    if not isinstance(model, nn.Module):
+        return True
+    if compat.is_from_diffusers(model, "ModelMixin"):
+        return styles is None or bool(splittable(model))
+    return styles is None and bool(splittable(model)) and not any(find_matches(model, {}))
+
+
+def _split_blocks(
+    model: Any,
+    stored: StoredWeights | None,
+    world: World,
+    team: ops.Team,
+    options: dict[str, Any],
+    inject: Callable[..., None],
+) -> None:
+    """For a diffusion model or a pipeline. What has no chains stays whole, and is fused as on one rank."""
+    dtype, device = options["dtype"], world.device
+    names = {id(weight): name for name, weight in model.named_parameters()} if stored else {}
+
+    def read(weight: Tensor) -> Tensor:
+        return (
+            stored.read(names[id(weight)]).to(dtype or weight.dtype) if stored and weight.is_meta else weight.detach()
+        )
+
+    with ExitStack() as undo:
+        for part in parts_of(model).values():
+            undo.enter_context(undone_on_error(part))
+        with world.together():
+            if options["tp_plan"] is not None:
+                raise InputError("zoo splits this model's attention and feed-forward layers. Leave tp_plan out.")
+            _make_plain(model)
+            splits = plan_blocks(model, team.size)
+            checks = [(split, split.results(read, device)) for split in splits if options["verify"]]
+        # A hook or a processor keeps a layer whole.
+        world.require_same(
+            {f"the split layers of {x.path or 'the model'}": sorted(x.plan.parameters(x.model)) for x in splits}
+        )
+        with world.together():
+            for split in splits:
+                _take_parts(split.model, split.plan, team, stored, dtype, world, is_local=True)
+                for chain in split.chains:
+                    chain.shrink()
+        with world.together(), team.call("init_inference", str):
+            found = [split.results(read, device) for split, _ in checks]
+        with world.together():
+            for (split, expected), results in zip(checks, found, strict=True):
+                split.require_same(results, expected)
+            _inject_or_refuse(model, inject, None if stored else dtype, options["strict"])
+    for split in splits:
+        fusion = vars(split.model)[FUSION]
+        fusion.team = team
+        for layer_part in filter(None, map(part_of, split.plan.layers)):
+            layer_part.backend_on = fusion.backend_on
+    denoising.keep_in_step(model, splits, team)
+    for part in parts_of(model).values():  # only now does nothing else hold the old weights
+        if fusion_of(part):
+            place_blocks(part, huge_pages=True)
+
+
+def _inject_or_refuse(model: Any, inject: Callable[..., None], dtype: torch.dtype | None, strict: bool) -> None:
+    """A user's processor or an unknown component is only warned of, as on one rank. A failed probe raises."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        inject(model, dtype=dtype, strict=strict)
+    for module in (module for part in parts_of(model).values() for module in part.modules()):
+        if (fusion := fusion_of(module)) and (fault := fusion.failed_probe()):
+            raise UnsupportedError(f"The probe found that {fault}. A split model must pass, so use tp_size=1.")
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=5)
+
+
+def _make_plain(model: Any) -> None:
+    if any(RECORD in vars(module) for part in parts_of(model).values() for module in part.modules()):
+        revert(model)
+
+
+def _describe(model: Any, stored: StoredWeights | None) -> dict[str, Any]:
     def sample(name: str, parameter: Tensor) -> Tensor:
         rows = next(stored.tensors[name].pieces(0, 1)) if stored and parameter.is_meta else parameter.detach()
         return torch.atleast_1d(rows)[:1]
@@ -73,8 +157,13 @@ def _describe(model: nn.Module, stored: StoredWeights | None) -> dict[str, Any]:
             p.dtype,
             lockstep.digest(sample(name, p)).split()[-1] if p.numel() else None,
         )
-        for name, p in model.named_parameters()
+        for prefix, part in parts_of(model).items()
+        for name, p in part.named_parameters(prefix)
     }
+    for prefix, part in parts_of(model).items():
+        if compat.is_from_diffusers(part, "ModelMixin"):
+            config: Any = part.config
+            described |= {join(prefix, "config", name): repr(config[name]) for name in config if name[0] != "_"}
     if isinstance(model, PreTrainedModel):
         described |= {f"config.{name}": repr(value) for name, value in model.config.to_dict().items() if name[0] != "_"}
         described["the attention implementation"] = compat.attention_implementation(model.config)
@@ -106,6 +195,7 @@ def _take_parts(
     stored: StoredWeights | None,
     dtype: torch.dtype | None,
     world: World,
+    is_local: bool = False,
 ) -> None:
     splits = plan.parameters(model)
     for name, parameter in model.named_parameters():
@@ -117,7 +207,7 @@ def _take_parts(
         stored.fill(model, world.device, splits, team.rank, progress=world.rank == 0)
         model.config.dtype = dtype or model.config.dtype
     for layer, (role, split) in plan.layers.items():
-        attach(layer, Part(team, role, split))
+        attach(layer, Part(team, role, split, is_local))
 
 
 @torch.no_grad()

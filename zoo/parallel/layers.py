@@ -4,6 +4,7 @@ So a split model's original code still runs, for the probe and for calls that ca
 them by, and leaves the heads and the MLP's features where they are.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,18 +26,14 @@ class Part:
     role: Role
     split: Split  # of the weight
     is_local: bool = False  # the features between two split layers stay on their rank
+    backend_on: Callable[[torch.device], ops.Backend] | None = None  # of fused blocks, whose graphs take the sum in
 
     @property
     def first(self) -> int:
         return self.split.spans[self.team.rank][0][0]
 
     def total(self, x: Tensor) -> Tensor:
-        if x.requires_grad:
-            raise UnsupportedError("A model that init_inference has split takes no gradients. Use torch.no_grad().")
-        if x.dtype not in ops.DTYPES or not x.numel():
-            return self.team.sum_into(torch.empty_like(x, memory_format=torch.contiguous_format), x)
-        with ops.using(ops.summing_backend(self.team, x.device)):
-            return ops.all_reduce(x.reshape(1, -1).float().contiguous(), self.team).view(x.shape).to(x.dtype)
+        return total(self.team, x, self.backend_on(x.device) if self.backend_on else None)
 
     def after_outputs(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         if self.is_local:
@@ -65,8 +62,22 @@ class Part:
         return self.total(output.masked_fill(~self._is_own[..., None], 0))
 
 
+def total(team: ops.Team, x: Tensor, backend: ops.Backend | None = None) -> Tensor:
+    if x.requires_grad:
+        raise UnsupportedError("A model that init_inference has split takes no gradients. Use torch.no_grad().")
+    if x.dtype not in ops.DTYPES or not x.numel():
+        return team.sum_into(torch.empty_like(x, memory_format=torch.contiguous_format), x)
+    with ops.using(backend or ops.summing_backend(team, x.device)):
+        return ops.all_reduce(x.reshape(1, -1).float().contiguous(), team).view(x.shape).to(x.dtype)
+
+
 def part_of(layer: nn.Module) -> Part | None:
     return vars(layer).get(PART)
+
+
+def has_idle_hooks(layer: nn.Module) -> bool:
+    """Whether it is split, and yet gives just what its own weights give."""
+    return (part := part_of(layer)) is not None and part.role == "outputs" and part.is_local
 
 
 def splits_of(layer: nn.Module, role: Role, weight: Split) -> dict[str, Split]:

@@ -14,6 +14,7 @@ from zoo.policies.blocks.transformer import ImageTransformerForm, TransformerFor
 class UNetPolicy(BlockPolicy):
     classes: ClassVar[tuple[str, ...]] = ("UNet2DConditionModel", "ControlNetModel")
     forms = (*CONVOLUTIONAL, ImageTransformerForm, TransformerForm, AttentionForm, *LAYERS)
+    splits = True
     prompt: ClassVar[str | None] = "encoder_hidden_states"
     numbers: ClassVar = {"timestep": {int: torch.int64, float: torch.float64}}
 

@@ -10,6 +10,7 @@ from zoo import compat
 from zoo.inject.origin import LIBRARIES, comes_from, package_of
 from zoo.inject.swap import original_class
 from zoo.inject.watch import find_patch
+from zoo.parallel.layers import has_idle_hooks
 
 PACKAGES = LIBRARIES | {"diffusers"}
 
@@ -21,7 +22,7 @@ def kind_of(part: Any) -> str:
     kind = class_kind(part)
     if not isinstance(part, nn.Module):
         return kind
-    if compat.is_sharded(part) or compat.is_observed(part) or compat.has_own_hooks(part):
+    if compat.is_sharded(part) or compat.is_observed(part) or (compat.has_own_hooks(part) and not has_idle_hooks(part)):
         return f"{kind} with a hook"
     if not vars(part).keys().isdisjoint(_methods(original_class(part))) and find_patch(part, ""):
         return f"{kind} with a replaced method"

@@ -33,21 +33,21 @@ def probe(
     """Says how they differ, if they do. Float32 shows a wrong equation, and a half type a wrong kernel."""
 
     def copy_in(wanted: torch.dtype) -> nn.Module:
-        return _plain_copy(form, block, lambda weight: read(weight).to(device, dtype).to(wanted), gradients)
+        return plain_copy(form, block, lambda weight: read(weight).to(device, dtype).to(wanted), gradients)
 
     def results(copy: nn.Module, wanted: torch.dtype, fused: bool) -> list[Tensor]:
-        inputs = form.example(copy, _noise(dtype, wanted, device))
+        inputs = form.example(copy, seeded_noise(dtype, wanted, device))
         first = next(iter(inputs.values())).requires_grad_(gradients)
         out = form(BlockReader(copy, kind_of)).forward(Run(ops, wanted, False), **inputs) if fused else copy(**inputs)
         outs = compat.tensors_in(out)
         if gradients:
-            seeds = [_noise(dtype, wanted, device)(*x.shape) for x in outs]
+            seeds = [seeded_noise(dtype, wanted, device)(*x.shape) for x in outs]
             grads = torch.autograd.grad(outs, [first, *copy.parameters()], seeds, materialize_grads=True)
             outs += grads[0], torch.cat([first.new_zeros(1), *(grad.flatten() for grad in grads[1:])])
         return [x.detach().float() for x in (first, *outs)]
 
     try:
-        with _own_modes(device, gradients):
+        with own_modes(device, gradients):
             wide = copy_in(torch.float32)
             first, *expected = results(wide, torch.float32, fused=False)
             _, *found = results(wide, torch.float32, fused=True)
@@ -68,12 +68,12 @@ def probe(
 
 
 @contextmanager
-def _own_modes(device: torch.device, gradients: bool) -> Iterator[None]:
+def own_modes(device: torch.device, gradients: bool) -> Iterator[None]:
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), torch.autocast(device.type, enabled=False):
         yield
 
 
-def _noise(rounding: torch.dtype, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+def seeded_noise(rounding: torch.dtype, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(rounding).to(device, dtype)
 
@@ -94,7 +94,7 @@ def _errors(found: list[Tensor], expected: list[Tensor]) -> float:
     return float(torch.stack([torch.dist(a, b) / b.norm().clamp_min(1e-30) for a, b in pairs]).max())
 
 
-def _plain_copy(form: type[Form], block: nn.Module, convert: Callable[[Tensor], Tensor], trains: bool) -> nn.Module:
+def plain_copy(form: type[Form], block: nn.Module, convert: Callable[[Tensor], Tensor], trains: bool) -> nn.Module:
     """In eval mode, and without adapters, hooks, patches or anything of zoo's."""
 
     def copy_of(module: Any) -> nn.Module:

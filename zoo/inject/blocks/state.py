@@ -26,19 +26,25 @@ BLOCK = "_zoo_block"  # on each block
 class Fusion:
     """What the blocks of one model share."""
 
-    def __init__(self, policy: type[BlockPolicy], graph: bool, verify: bool, trains: bool = False) -> None:
+    def __init__(
+        self, policy: type[BlockPolicy], graph: bool, verify: bool, trains: bool = False, team: ops.Team | None = None
+    ) -> None:
         self.policy, self.graph, self.verify, self.trains = policy, graph, verify, trains
+        self.team = team  # the ranks that the model is split over
         self.fallbacks: Counter[str] = Counter()
         self.lock = threading.RLock()
         self.backends: dict[torch.device, ops.Backend] = {}
         self._refusals: dict[tuple[object, ...], str | None] = {}  # by kind of block, type and device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.policy, self.graph, self.verify, self.trains)
+        return Fusion, (self.policy, self.graph, self.verify, self.trains, self.team)
 
     def count(self, reason: str) -> None:
         with self.lock:
             self.fallbacks[reason] += 1
+
+    def failed_probe(self) -> str | None:
+        return next(filter(None, self._refusals.values()), None)
 
     def backend_on(self, device: torch.device) -> ops.Backend:
         if device not in self.backends:

@@ -9,6 +9,7 @@ from zoo.containers.blocks import AttentionContainer, ImageAttentionContainer, c
 from zoo.errors import UnsupportedError
 from zoo.policies.blocks.form import Form, Noise, Run, refuse_extras
 from zoo.policies.blocks.reader import BlockReader, base_layer
+from zoo.policies.blocks.sharding import Chain
 
 STOCK_PROCESSORS = ("AttnProcessor2_0", "AttnProcessor")
 OTHER_PARTS = ("spatial_norm", "norm_cross", "norm_q", "norm_k", "added_kv_proj_dim")
@@ -97,3 +98,16 @@ class AttentionForm(Form):
     @staticmethod
     def stacks(block: Any) -> Sequence[Sequence[nn.Module]]:
         return [(block.to_k, block.to_v) if block.is_cross_attention else (block.to_q, block.to_k, block.to_v)]
+
+    @staticmethod
+    def chains(read: BlockReader) -> Sequence[Chain]:
+        block = read.block
+        if block.to_out is None or any(getattr(block, name) is not None for name in OTHER_PARTS):
+            return ()
+        first, last = (block.to_q, block.to_k, block.to_v), block.to_out[0]
+        # Any other weights, such as an IP-Adapter's, are for all heads.
+        others = (part for part in block.children() if part not in (*first, block.to_out, block.group_norm))
+        is_plain = all(read.kind_of(layer) == "Linear" for layer in (*first, last))
+        if not is_plain or block.inner_dim != block.inner_kv_dim or any(list(part.parameters()) for part in others):
+            return ()
+        return [Chain(block, first, last, block.heads, counts=("heads", "inner_dim", "inner_kv_dim"))]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from zoo.errors import UnsupportedError
 from zoo.ops.diffusion import DiffusionOps
 from zoo.policies.blocks.reader import BlockReader
+from zoo.policies.blocks.sharding import Chain
 
 Noise = Callable[..., Tensor]  # random numbers of a shape
 
@@ -65,11 +66,17 @@ class Form:
         """Linear layers that read the same input, and so gain from lying side by side."""
         return ()
 
+    @staticmethod
+    def chains(read: BlockReader) -> Sequence[Chain]:
+        """What may be split over ranks. The blocks within this one speak for themselves."""
+        return ()
+
 
 class BlockPolicy:
     classes: ClassVar[tuple[str, ...]]  # of diffusers or transformers, by name
     forms: ClassVar[tuple[type[Form], ...]]
     entries: ClassVar[tuple[str, ...]] = ("",)  # the modules whose blocks are fused, and whose calls are replayed
+    splits: ClassVar[bool] = False  # over ranks, by its forms' chains
     prompt: ClassVar[str | None] = None  # the argument that stays the same from step to step
     # Arguments that may be numbers, and the type of tensor that the model makes of each kind of number.
     numbers: ClassVar[dict[str, dict[type, torch.dtype]]] = {}

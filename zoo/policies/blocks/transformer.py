@@ -1,5 +1,6 @@
 """diffusers' transformer blocks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from zoo.errors import UnsupportedError
 from zoo.policies.blocks.attention import check_inputs, context_for, read_attention, use_stock_processor
 from zoo.policies.blocks.form import Form, Noise, Run, refuse_extras
 from zoo.policies.blocks.reader import BlockReader
+from zoo.policies.blocks.sharding import Chain
 
 HIDDEN = -10000.0  # what diffusers adds to the score of a masked key
 
@@ -103,6 +105,15 @@ class TransformerForm(Form):
     def simplify(copy: Any) -> None:
         for attention in filter(None, (copy.attn1, copy.attn2)):
             use_stock_processor(attention)
+
+    @staticmethod
+    def chains(read: BlockReader) -> Sequence[Chain]:
+        module = read.block.ff
+        if (found := read.attempt(_read_feed_forward, read, module)) is None:
+            return ()
+        up, down = module.net[0].proj, module.net[2]
+        is_plain = read.kind_of(up) == read.kind_of(down) == "Linear"
+        return [Chain(module, [up], down, sections=2 if found.gated else 1)] if is_plain else ()
 
 
 class ImageTransformerForm(Form):
