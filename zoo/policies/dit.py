@@ -8,3 +8,4 @@ from zoo.policies.blocks.layers import LAYERS
 class DiTPolicy(BlockPolicy):
     classes = ("DiTTransformer2DModel", "PixArtTransformer2DModel")
     forms = (AttentionForm, *LAYERS)
+    shared = ("transformer_blocks.0",)  # DiT's last norm takes its embedding

@@ -10,3 +10,4 @@ class VAEPolicy(BlockPolicy):
     classes = ("AutoencoderKL",)
     forms = (*CONVOLUTIONAL, AttentionForm, *LAYERS)
     entries = ("encoder", "decoder")
+    methods = ("forward", "encode", "decode", "tiled_encode", "tiled_decode")

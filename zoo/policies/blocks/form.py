@@ -77,6 +77,8 @@ class BlockPolicy:
     forms: ClassVar[tuple[type[Form], ...]]
     entries: ClassVar[tuple[str, ...]] = ("",)  # the modules whose blocks are fused, and whose calls are replayed
     splits: ClassVar[bool] = False  # over ranks, by its forms' chains
+    methods: ClassVar[tuple[str, ...]] = ("forward",)  # by which users call the model
+    shared: ClassVar[tuple[str, ...]] = ()  # blocks whose weights the model also uses outside of them
     prompt: ClassVar[str | None] = None  # the argument that stays the same from step to step
     # Arguments that may be numbers, and the type of tensor that the model makes of each kind of number.
     numbers: ClassVar[dict[str, dict[type, torch.dtype]]] = {}
