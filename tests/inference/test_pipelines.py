@@ -12,7 +12,7 @@ from torch import nn
 
 import zoo
 from tests.diffusion import PROMPT_WIDTH, assert_fused, draw, pipeline, tiny
-from zoo.errors import UnsupportedError, ZooWarning
+from zoo.errors import InputError, UnsupportedError, ZooWarning
 
 IMAGE = torch.rand(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 MASK = (IMAGE[:, :1] > 0.5).float()
@@ -170,6 +170,15 @@ def test_diffusers_other_processors_are_kept(switch, processor):
     switch(plain), switch(fused)
     assert_draw_alike(plain, fused, num_inference_steps=1)
     assert set(zoo.report(fused).fallbacks) == {f"the attention processor {processor} is kept"}
+
+
+def test_offloading_comes_after_injection():
+    plain, fused = pipelines()
+    for pipe in (plain, fused):
+        pipe.enable_model_cpu_offload(device="cpu")
+    assert_draw_alike(plain, fused, num_inference_steps=1)
+    with pytest.raises(InputError, match="offload"):
+        zoo.init_inference(plain)
 
 
 def test_a_component_that_no_policy_knows_is_left_and_reported():

@@ -106,6 +106,13 @@ def has_default_attention_backend(processor: Any) -> bool:
     return chosen == "native" and processor._parallel_config is None
 
 
+def is_offloaded(model: nn.Module) -> bool:
+    """Whether accelerate's or diffusers' hooks move its weights from device to device."""
+    registries = (vars(module).get("_diffusers_hook") for module in model.modules())
+    by_groups = any("group_offloading" in registry.hooks for registry in registries if registry)
+    return by_groups or "_hf_hook" in vars(model)
+
+
 def is_from_diffusers(value: object, class_name: str) -> bool:
     """For an object or its class. Imports nothing: whoever has either has imported diffusers."""
     bases = (value if isinstance(value, type) else type(value)).__mro__

@@ -102,6 +102,8 @@ def inject(
 ) -> None:
     """`model` is a module or a pipeline."""
     parts, prepared = parts_of(model), {}
+    if offloaded := [name for name, part in parts.items() if name and compat.is_offloaded(part)]:
+        raise InputError(f"The pipeline's {offloaded[0]} is offloaded. Call init_inference first, and then offload.")
     with ExitStack() as undo:
         for name, part in parts.items():
             now, record = Record.of(part), Record.before_injection(part)
