@@ -173,19 +173,32 @@ def leaves_of(x, layer):
     return [t.requires_grad_() for t in (x, layer.weight, layer.bias, residual) if t is not None], residual
 
 
-@pytest.mark.parametrize("layers", [convolutions(side=9, width=24), linears()], ids=["conv", "linear"])
-@given(data=st.data())
-def test_gradients(isa, layers, data):
-    x, layer = data.draw(layers)
+def check_gradients(ops, x, layer, autocast=False):
     leaves, residual = leaves_of(x, layer)
-    grad, ops = torch.randn_like(residual), ops_with(isa, 2)
-    with torch.autocast("cpu", enabled=data.draw(st.booleans())):
+    grad = torch.randn_like(residual)
+    with torch.autocast("cpu", enabled=autocast):
         found = torch.autograd.grad(apply(ops, x, layer, residual), leaves, grad)
     expected = torch.autograd.grad(exact(x, layer, residual), leaves, grad.double())
     for leaf, ours, theirs in zip(leaves, found, expected, strict=True):
         assert ours.dtype == leaf.dtype
         assert_near(ours, theirs, 2 * TOLERANCES[x.dtype])
     assert found[1].stride() == layer.weight.stride()
+
+
+@pytest.mark.parametrize("layers", [convolutions(side=9, width=24), linears()], ids=["conv", "linear"])
+@given(autocast=st.booleans(), torch_multiplies=st.booleans(), data=st.data())
+def test_gradients(isa, layers, autocast, torch_multiplies, data):
+    ops = ops_with(isa, 2)
+    ops.kernels.library_dtypes = set(DTYPES) if torch_multiplies else set()
+    check_gradients(ops, *data.draw(layers), autocast)
+
+
+@each_dtype
+@pytest.mark.parametrize("settings", [{"padding": (0, 2)}, {"doubles": True}, {"size": 1}], ids=str)
+def test_a_large_input_gradient_is_a_convolution_too(isa, settings, dtype):
+    ops = ops_with(isa, 3)
+    check_gradients(ops, torch.randn(2, 13, 11, 19).to(dtype), draw_conv(19, 21, **settings))
+    assert len(ops.kernels.backend.tiles) == 2
 
 
 def small_layers():

@@ -73,7 +73,8 @@ class Convolution {
 
  private:
   using Math = typename Method::Math;
-  using Product = StripProduct<Math, Method::DEPTH, Method::STRIP>;
+  using Product =
+      StripProduct<std::conditional_t<Math::DEPTH == 1, Widened<float>, Math>, Method::DEPTH, Method::STRIP>;
   static constexpr i64 POSITIONS = Method::POSITIONS, STRIP = Method::STRIP;
 
   // From one position to the next.

@@ -1,5 +1,7 @@
 """Convolutions and linear layers on the CPU kernel, which reads a channels-last weight where it lies."""
 
+import itertools
+import math
 from ctypes import Structure
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +12,6 @@ from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import InputError
 from zoo.ops.abi import abi
-from zoo.ops.cpu import MIN_LIBRARY_ROWS
 from zoo.ops.cpu.memory import on_huge_pages
 from zoo.ops.diffusion.operands import Conv
 from zoo.ops.diffusion.reference import DiffusionOps
@@ -21,6 +22,8 @@ from zoo.ops.weights import Linear
 
 if TYPE_CHECKING:
     from zoo.ops.diffusion.cpu import CpuOps
+
+MIN_MIRRORED_PIXELS = 256  # for fewer, turning the weight round costs more than the kernel saves
 
 
 def convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None) -> Tensor:
@@ -82,7 +85,7 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
 
 
 def _is_for_torch(kernels: CpuKernels, x: Tensor, shape: tuple[int, ...]) -> bool:
-    return x.dtype in kernels.backend.library_dtypes and torch.Size(shape[:-1]).numel() >= MIN_LIBRARY_ROWS
+    return kernels.backend.library_multiplies(math.prod(shape[:-1]), x.dtype)
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -174,26 +177,38 @@ class _Convolve(Function):
         conv, grad = Conv(weight, None, *ctx.settings), grad.contiguous()
         with torch.autocast("cpu", enabled=False):
             input_grad = _input_grad(ctx.kernels, grad, conv, ctx.shape) if of_input else None
-            weight_grad = _torch_grad(ctx.kernels, grad, x, conv, of_weight=True) if of_weight else None
+            weight_grad = _weight_grad(ctx.kernels, grad, x, conv) if of_weight else None
         return None, None, input_grad, weight_grad, *_added_grads(grad, *added)
 
 
 def _input_grad(kernels: CpuKernels, grad: Tensor, conv: Conv, shape: torch.Size) -> Tensor:
-    size, (before, after) = conv.weight.shape[2], conv.padding
-    if conv.stride > 1 or max(before, after) >= size:
-        return _torch_grad(kernels, grad, grad.new_zeros(shape), conv, of_weight=False)
-    mirrored = Conv(conv.weight.transpose(0, 1).flip(2, 3), padding=(size - 1 - before, size - 1 - after))
-    wide = _convolve(kernels, grad, mirrored, None, _result_shape(grad, mirrored))
-    return wide.view(shape[0], shape[1], 2, shape[2], 2, shape[3]).sum((2, 4)) if conv.doubles else wide
+    (batch, height, width, channels), size, (before, after) = shape, conv.weight.shape[2], conv.padding
+    rows, scale = grad.flatten(0, 2), 2 if conv.doubles else 1
+    if conv.stride == 1 and max(before, after) < size and len(rows) >= MIN_MIRRORED_PIXELS:
+        mirrored = Conv(conv.weight.transpose(0, 1).flip(2, 3), padding=(size - 1 - before, size - 1 - after))
+        whole = _convolve(kernels, grad, mirrored, None, _result_shape(grad, mirrored))
+    else:
+        sides = height * scale, width * scale
+        padded = grad.new_zeros(batch, *(before + side + after for side in sides), channels, dtype=torch.float32)
+        windows = _windows(padded, conv)
+        parts = padded.new_empty(windows.shape)
+        kernels.matmul(rows, conv.weight.permute(0, 2, 3, 1).flatten(1), parts.flatten(3).flatten(0, 2), grad.dtype)
+        for y, x in itertools.product(range(size), repeat=2):
+            windows[:, :, :, y, x].add_(parts[:, :, :, y, x])
+        whole = padded.narrow(1, before, sides[0]).narrow(2, before, sides[1]).contiguous()
+    return whole.view(batch, height, 2, width, 2, channels).sum((2, 4)) if conv.doubles else whole
 
 
-def _torch_grad(kernels: CpuKernels, grad: Tensor, x: Tensor, conv: Conv, of_weight: bool) -> Tensor:
-    """Of the weight, or else of an input that is not doubled."""
-    dtype = grad.dtype if grad.dtype in kernels.library_dtypes else torch.float32
-    grad, image = (tensor.to(dtype).permute(0, 3, 1, 2) for tensor in (grad, x))
-    image = F.pad(F.interpolate(image, scale_factor=2.0) if conv.doubles else image, conv.padding * 2)
-    if of_weight:
-        weight_grad = torch.nn.grad.conv2d_weight(image, conv.weight.shape, grad, conv.stride)
-        return torch.empty_like(conv.weight).copy_(weight_grad)
-    padded, before = torch.nn.grad.conv2d_input(image.shape, conv.weight.to(dtype), grad, conv.stride), conv.padding[0]
-    return padded.permute(0, 2, 3, 1).narrow(1, before, x.shape[1]).narrow(2, before, x.shape[2]).contiguous()
+def _weight_grad(kernels: CpuKernels, grad: Tensor, x: Tensor, conv: Conv) -> Tensor:
+    x = x.repeat_interleave(2, 1).repeat_interleave(2, 2) if conv.doubles else x
+    windows = _windows(F.pad(x, (0, 0, *conv.padding, *conv.padding)), conv)
+    found = on_huge_pages(conv.weight.new_empty(len(conv.weight), *windows.shape[3:]))
+    kernels.matmul(grad.flatten(0, 2).t(), windows.contiguous().flatten(3).flatten(0, 2), found.flatten(1), grad.dtype)
+    found = found.permute(0, 3, 1, 2)
+    return found if found.stride() == conv.weight.stride() else torch.empty_like(conv.weight).copy_(found)
+
+
+def _windows(padded: Tensor, conv: Conv) -> Tensor:
+    """A view of what each pixel of the result reads: [batch, height, width, size, size, channels]."""
+    size = conv.weight.shape[2]
+    return padded.unfold(1, size, conv.stride).unfold(2, size, conv.stride).permute(0, 1, 2, 4, 5, 3)
