@@ -8,7 +8,7 @@ import torch
 
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import Builder
-from tests.cuda.flash_double import flash_attn_varlen_func
+from tests.cuda.flash_double import flash_attn_func, flash_attn_varlen_func
 from zoo.ops import backends
 from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.gpu import Gpu
@@ -59,11 +59,12 @@ def in_every_order(cuda, on_gpu):
 
 @pytest.fixture
 def install(monkeypatch):
-    """Makes a function importable as flash-attn's, and returns the list of its calls."""
+    """Makes functions importable as flash-attn's, and returns the list of their calls."""
 
-    def put(function=flash_attn_varlen_func):
+    def put(function=flash_attn_varlen_func, dense=flash_attn_func):
         calls = []
         module = SimpleNamespace(flash_attn_varlen_func=lambda *a, **k: (calls.append(k), function(*a, **k))[1])
+        module.flash_attn_func = lambda *a, **k: (calls.append(k), dense(*a, **k))[1]
         monkeypatch.setitem(sys.modules, "flash_attn", module)
         return calls
 

@@ -47,3 +47,27 @@ def flash_attn_varlen_func(
         weights = torch.dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), dropout_p, True)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
     return torch.cat(outputs).to(q.dtype)
+
+
+def flash_attn_func(
+    q,
+    k,
+    v,
+    dropout_p=0.0,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
+    alibi_slopes=None,
+    deterministic=False,
+    return_attn_probs=False,
+):
+    """Like the real one, it never waits for the host, so it can be captured."""
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert q.ndim == 4 and k.shape == v.shape and len(q) == len(k) > 0 and q.shape[2:] == k.shape[2:]
+    assert q.shape[3] <= 256
+    assert (dropout_p, window_size, softcap, alibi_slopes, return_attn_probs) == (0, (-1, -1), 0, None, False)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) * (softmax_scale or q.shape[3] ** -0.5)
+    if causal:  # the last query is level with the last key
+        scores = scores + torch.full_like(scores, -torch.inf).triu(k.shape[1] - q.shape[1] + 1)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v.float()).to(q.dtype)

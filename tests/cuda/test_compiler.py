@@ -18,6 +18,8 @@ from zoo.errors import KernelError
 from zoo.ops import training
 from zoo.ops.cuda import CudaBackend, compiler
 from zoo.ops.cuda.plans import Card, Kernel
+from zoo.ops.diffusion import GroupNorm
+from zoo.ops.diffusion.cuda import CudaOps
 from zoo.ops.training.cuda import CudaKernels
 
 CARDS = [Card(80, 108), Card(89, 128), Card(90, 132), Card(100, 148)]
@@ -29,6 +31,7 @@ SHAPES = {
     "llama-70b": (8192, 28672, 64, 8, 128256),
 }
 TRAINING = {"residual_norm", "residual_norm_grad", "rope", "activate_rows", "cross_entropy", "squares", "adam"}
+DIFFUSION = {"group_sum", "group_merge", "group_apply", "bias_residual", "fingerprint"}
 ADVANCE = Kernel("advance", ())
 
 
@@ -60,6 +63,7 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
                 ops.sample(ops.linear(x, head, norm=norm), ops.SampleState(ids, vocab))
                 ops.advance(ids, cache)
     train(CudaKernels(backend), dtype, 2048, 128256, "silu")
+    diffuse(gpu, dtype, (1, 2, 320))
     return sorted(found, key=repr)
 
 
@@ -73,6 +77,15 @@ def train(kernels, dtype, width, vocab, activation, weight_dtype=torch.float32):
     kernels.cross_entropy(torch.empty(1, vocab, dtype=dtype), torch.zeros(1, dtype=torch.int64), None)
     kernels.squares([master := weight.float()])
     kernels.adam([training.AdamTensor(*[master] * 4, 1)], training.AdamStep(1, (0, 0), 0, 0, True, 1))
+
+
+def diffuse(gpu, dtype, shape):
+    gpu.follow = lambda earlier: None
+    diffusion, x = CudaOps(CudaKernels(CudaBackend(gpu))), torch.empty(shape, dtype=dtype, requires_grad=True)
+    branch = training.Branch(x, torch.empty(shape[-1], dtype=dtype))
+    diffusion.group_norm(branch, GroupNorm(32 if shape[-1] % 32 == 0 else 1, 0)).backward(x)
+    diffusion.bias_residual(branch, x)
+    diffusion.fingerprint([x])
 
 
 def disassemble(cubin, folder):
@@ -96,12 +109,14 @@ def check_compiled(kernels, arch, folder, wide_training=False):
             assert len(streamed) >= 2 * int(unrolled) and all(".128" in load for load in streamed), (kernel, streamed)
             assert ("HMMA.16816" in code) == (kernel.name == "mma"), kernel
             assert not re.search(r"\b(LDL|STL)\b", code), kernel
-        elif kernel.name in TRAINING:
+        elif kernel.name in TRAINING | DIFFUSION:
             assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, (kernel, log)
-            if wide_training and "ZOO_N=1" not in kernel.macros:
+            if wide_training and "ZOO_N=1" not in kernel.macros and kernel.name != "group_merge":
                 code = disassemble(cubin, folder)
-                wide = set(re.findall(r"\b(LD|ST)G?\.E\.128", code))
-                assert wide == ({"LD"} if kernel.name == "squares" else {"LD", "ST"}), kernel
+                wide = set(re.findall(r"\b(LD|ST)G?\.E(?:\.NA)?\.128", code))
+                assert wide == ({"LD"} if kernel.name in ("squares", "group_sum", "fingerprint") else {"LD", "ST"}), (
+                    kernel
+                )
                 assert not re.search(r"\b(ATOM|RED)[GS]?\b", code), kernel
 
 
@@ -124,6 +139,27 @@ def test_training_at_other_widths(card, tmp_path):
     for width, activation in ((768, "gelu_tanh"), (16384, "gelu"), (16383, "silu")):
         train(CudaKernels(CudaBackend(gpu)), torch.bfloat16, width, 101, activation, torch.bfloat16)
     check_compiled(sorted(found, key=repr), card.arch, tmp_path, wide_training=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [CARDS[0], CARDS[2], CARDS[3]], ids=lambda card: f"sm_{card.arch}")
+def test_diffusion_has_wide_accesses_and_no_atomics(card, tmp_path):
+    found = set()
+    gpu = SimpleNamespace(name="", card=card, device=torch.device("cpu"), launch=lambda one, _: found.add(one.kernel))
+    for width in (320, 35):
+        diffuse(gpu, torch.float16, (1, 2, width))
+    train(CudaKernels(CudaBackend(gpu)), torch.float16, 1280, 101, "gelu", torch.float16)
+    check_compiled(sorted(found, key=repr), card.arch, tmp_path, wide_training=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 4096, 320), (1, 1024, 640), (1, 256, 1280), (1, 4096, 512), (1, 2**18, 128)])
+def test_group_norm_fills_an_h100_at_batch_one(shape):
+    launches = []
+    gpu = SimpleNamespace(
+        name="", card=CARDS[2], device=torch.device("cpu"), launch=lambda one, _: launches.append(one)
+    )
+    diffuse(gpu, torch.float16, shape)
+    assert min(one.grid[0] for one in launches if one.kernel.name in ("group_sum", "group_apply")) >= 132
 
 
 @pytest.mark.slow

@@ -11,12 +11,13 @@ import torch
 
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import ROOT, SOURCES, Builder
+from tests.ops import diffusion_cases, training_cases
 from tests.ops import kernel_cases as cases
-from tests.ops import training_cases
 from zoo.errors import KernelError
 from zoo.ops.abi import abi
 from zoo.ops.cuda import CudaBackend
 from zoo.ops.cuda.plans import Card, plan
+from zoo.ops.diffusion.cuda import CudaOps
 from zoo.ops.training.cuda import CudaKernels
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -27,6 +28,9 @@ CHECKS = {
     "sample": lambda cuda: cases.check_sample(cuda, "cpu", 3000, 3.0, False, cases.ops.SampleSettings(False), batch=4),
     "residual_norm": lambda cuda: training_cases.check_residual_norm(
         CudaKernels(cuda), "cpu", F32, True, 2, 776, "both", True, 0.3, "layer", True
+    ),
+    "group_norm": lambda cuda: diffusion_cases.check_group_norm(
+        CudaOps(CudaKernels(cuda)), "cpu", F32, 1, 37, 2, 10, [None] * 4, True, frozen=[0]
     ),
 }
 
@@ -55,6 +59,7 @@ BARRIERS = [
     ("block.cuh", 1, "sample"),
     ("block.cuh", 0, "residual_norm"),
     ("block.cuh", 1, "residual_norm"),
+    ("group_sum.cu", 0, "group_norm"),
 ]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.ops.abi import abi
+from zoo.ops.cuda.diffusion_plans import DIFFUSION_PLANS
 from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.cuda.plans import MAX_OWN_ROWS, plan
 from zoo.ops.cuda.prefill import PromptAttention
@@ -17,6 +18,7 @@ from zoo.ops.state import CacheView
 from zoo.ops.weights import Norm, Scoring
 
 MAX_OWN_QUERIES = 4
+FIXED_PLANS = TRAINING_PLANS | DIFFUSION_PLANS
 
 
 class CudaBackend(NativeBackend):
@@ -40,8 +42,8 @@ class CudaBackend(NativeBackend):
             workspaces.append(torch.empty(floats, dtype=torch.float32, device=self.gpu.device))
             return workspaces[-1].data_ptr()
 
-        training_plan = TRAINING_PLANS.get(args.op)
-        for launch in [training_plan(args)] if training_plan else plan(args, self.gpu.card, allocate):
+        fixed_plan = FIXED_PLANS.get(args.op)
+        for launch in [fixed_plan(args)] if fixed_plan else plan(args, self.gpu.card, allocate):
             self.gpu.launch(launch, args)
 
     def call_library(self, function: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""flash-attn, for prompts and for training: whether it is there, and whether it is to be trusted."""
+"""flash-attn, for all that use it: whether it is there, and whether it is to be trusted."""
 
 import functools
 import warnings
@@ -19,6 +19,7 @@ Flash = Callable[..., Tensor]
 
 class FlashUser:
     subject: str  # what the warning says will run on SDPA
+    function = "flash_attn_varlen_func"
 
     def __init__(self, arch: int) -> None:
         self._arch = arch
@@ -29,12 +30,13 @@ class FlashUser:
         if self._arch < 80:
             return None
         try:
-            from flash_attn import flash_attn_varlen_func
+            import flash_attn
+
+            return getattr(flash_attn, self.function)
         except Exception as error:  # a build for another torch fails in many ways
             if not (isinstance(error, ModuleNotFoundError) and error.name == "flash_attn"):
                 self._warn(f"it did not import ({error})")
             return None
-        return flash_attn_varlen_func
 
     def _flash_for(self, dtype: torch.dtype, head_dim: int) -> Flash | None:
         return self.flash if dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= MAX_HEAD_DIM else None

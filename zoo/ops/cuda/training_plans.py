@@ -35,7 +35,8 @@ def _rope(args: Any) -> Launch:
 def _activate(args: Any) -> Launch:
     read = [args.up, args.gate, args.up_bias, args.gate_bias, args.out_grad]
     wide = 4 if args.dtype == args.bias_dtype == abi.FLOAT32 else 8
-    n, threads = vector_size(wide, [args.width], [*read, args.out, args.up_grad, args.gate_grad]), 128
+    n = vector_size(wide, [args.width], [*read, args.out, args.up_grad, args.gate_grad])
+    threads = 160 if args.width % 1280 == 0 else 128  # so that none is idle at the widths of diffusion models
     types = {"T": TYPES[args.dtype], "BIAS": TYPES[args.bias_dtype]}
     function = {"ACTIVATION": args.activation, "GATED": int(bool(args.gate))}
     return _launch("activate_rows", args.rows * ceil_div(args.width, n * threads), threads, N=n, **types, **function)

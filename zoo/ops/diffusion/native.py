@@ -87,7 +87,8 @@ class NativeOps(DiffusionOps):
         """Each stream has its own, as only that one waits for the copy."""
         *firsts, chunks = itertools.accumulate((-(-size // CHUNK_BYTES) for size in sizes), initial=0)
         runs = torch.tensor(list(zip(addresses, sizes, firsts, strict=True)), dtype=torch.int64, device="cpu")
-        return runs.to(self.kernels.device, non_blocking=True), chunks
+        device = self.kernels.device
+        return (runs if device.type == "cpu" else runs.pin_memory().to(device, non_blocking=True)), chunks
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

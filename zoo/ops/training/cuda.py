@@ -19,6 +19,7 @@ from zoo.ops.weights import Scoring
 class CudaKernels(NativeKernels):
     def __init__(self, backend: CudaBackend) -> None:
         super().__init__(backend, backend.gpu.device)
+        self.gpu = backend.gpu
         self.flash_attention = TrainingAttention(backend.gpu.card.arch)
         self.widens = functools.cache(functools.partial(_widens, self.device))
 

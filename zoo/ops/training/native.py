@@ -34,13 +34,15 @@ class NativeKernels(Kernels):
             return super().residual_norm(residual, branch, dropout, norm, dtype)
         product, bias = (None, None) if branch is None else (branch.product, branch.bias)
         weights = (None, None) if norm is None else (norm.weight, norm.bias)
-        tensors = (_dense(x) for x in (residual, product, bias, *weights))
-        total, out = _ResidualNorm.apply(self, dropout, norm, dtype, *tensors)
+        tensors = [_dense(x) for x in (residual, product, bias, *weights)]
+        run = _ResidualNorm.apply if needs_grad(*tensors) else _ResidualNorm.run
+        total, out = run(self, dropout, norm, dtype, *tensors)
         return total, total if out is None else out
 
     def activate(self, up: Branch, gate: Branch | None, activation: Activation) -> Tensor:
         tensors = up.product, up.bias, *((None, None) if gate is None else (gate.product, gate.bias))
-        return _Activate.apply(self, activation, *map(_dense, tensors))
+        run = _Activate.apply if needs_grad(*tensors) else _Activate.run
+        return run(self, activation, *map(_dense, tensors))
 
     def rope(self, heads: Tensor, table: Tensor) -> Tensor:
         return _Rope.apply(self, heads, table)
@@ -137,8 +139,8 @@ def _bias_grad(grad: Tensor | None, wanted: bool) -> Tensor | None:
 
 class _ResidualNorm(Function):
     @staticmethod
-    def forward(
-        ctx: Any, kernels: NativeKernels, dropout: Dropout, norm: Norm | None, dtype: torch.dtype, *tensors: Any
+    def run(
+        kernels: NativeKernels, dropout: Dropout, norm: Norm | None, dtype: torch.dtype, *tensors: Any
     ) -> tuple[Tensor, Tensor | None]:
         residual, branch, bias, weight, norm_bias = tensors
         total = residual if branch is None else branch.new_empty(branch.shape, dtype=torch.float32)
@@ -152,6 +154,14 @@ class _ResidualNorm(Function):
         args.branch, args.branch_dtype = kernels.address(branch, total.shape), type_of(branch)
         args.bias, args.bias_dtype = kernels.address(bias, total.shape[1:]), type_of(bias)
         kernels.backend.launch(args)
+        return total, out
+
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: NativeKernels, dropout: Dropout, norm: Norm | None, dtype: torch.dtype, *tensors: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        _, branch, _, weight, _ = tensors
+        total, out = _ResidualNorm.run(kernels, dropout, norm, dtype, *tensors)
         ctx.set_materialize_grads(False)
         ctx.kernels, ctx.dropout, ctx.norm = kernels, dropout, norm and Norm(norm.kind, norm.eps)
         ctx.branch_dtype = None if branch is None else branch.dtype
@@ -202,19 +212,26 @@ class _ResidualNorm(Function):
 
 class _Activate(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: NativeKernels, activation: Activation, *tensors: Any) -> Tensor:
-        ctx.kernels, ctx.activation = kernels, activation
-        args, out = _Activate.pack(ctx, *tensors), torch.empty_like(tensors[0])
+    def run(kernels: NativeKernels, activation: Activation, *tensors: Any) -> Tensor:
+        args, out = _Activate.pack(kernels, activation, *tensors), torch.empty_like(tensors[0])
         args.out = out.data_ptr()
         kernels.backend.launch(args)
+        return out
+
+    @staticmethod
+    def forward(ctx: Any, kernels: NativeKernels, activation: Activation, *tensors: Any) -> Tensor:
+        ctx.kernels, ctx.activation = kernels, activation
+        out = _Activate.run(kernels, activation, *tensors)
         ctx.save_for_backward(*tensors)
         return out
 
     @staticmethod
-    def pack(ctx: Any, up: Tensor, up_bias: Any, gate: Any, gate_bias: Any) -> Any:
-        address, (rows, width) = ctx.kernels.address, up.shape
+    def pack(
+        kernels: NativeKernels, activation: Activation, up: Tensor, up_bias: Any, gate: Any, gate_bias: Any
+    ) -> Any:
+        address, (rows, width) = kernels.address, up.shape
         args = abi.ActivateArgs(op=abi.OP_ACTIVATE, dtype=type_of(up), bias_dtype=type_of(up_bias, gate_bias))
-        args.rows, args.width, args.activation = rows, width, getattr(abi, f"ACT_{ctx.activation.upper()}")
+        args.rows, args.width, args.activation = rows, width, getattr(abi, f"ACT_{activation.upper()}")
         args.up, args.gate = address(up, up.shape), address(gate, up.shape, up.dtype)
         args.up_bias = address(up_bias, (width,))
         args.gate_bias = address(gate_bias, (width,), None if up_bias is None else up_bias.dtype)
@@ -224,7 +241,11 @@ class _Activate(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         up, _, gate, _ = saved = ctx.saved_tensors
-        args, grad, wanted = _Activate.pack(ctx, *saved), grad.contiguous(), ctx.needs_input_grad
+        args, grad, wanted = (
+            _Activate.pack(ctx.kernels, ctx.activation, *saved),
+            grad.contiguous(),
+            ctx.needs_input_grad,
+        )
         up_grad, gate_grad = torch.empty_like(up), None if gate is None else torch.empty_like(up)
         args.out_grad, args.up_grad, args.gate_grad = (
             ctx.kernels.address(x, up.shape, up.dtype) for x in (grad, up_grad, gate_grad)
