@@ -1,15 +1,23 @@
 """Exporting diffusers models, and loading them and pipelines by name."""
 
+import fractions
 import json
+import os
+import shutil
+import sys
 
 import diffusers
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
-from tests.diffusion import assert_same, draw, inputs_for, pipeline, tiny
+import zoo
+from tests.diffusion import assert_fused, assert_same, draw, inputs_for, pipeline, tiny
 from zoo import checkpoint
-from zoo.errors import UnsupportedError, ZooWarning
+from zoo.cli import app
+from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
 from zoo.parallel import join_world
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -77,3 +85,111 @@ def test_an_export_says_what_an_adapter_file_cannot_hold(tmp_path):
     model.set_adapter(["default", "other"])
     with pytest.raises(UnsupportedError, match="one adapter"):
         export(model, tmp_path)
+
+
+def drop_weight(file):
+    weights = load_file(file)
+    del weights[next(name for name in sorted(weights) if name.endswith("weight"))]
+    save_file(weights, file, {"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    pipeline().to(torch.bfloat16).save_pretrained(folder := tmp_path_factory.mktemp("pipeline"))
+    return folder
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "pipeline")
+
+
+def test_a_pipeline_loads_in_its_stored_type_or_the_one_asked_for(saved):
+    plain = pipeline().to(torch.bfloat16)
+    loaded = checkpoint.load_model(saved, None, None, False)
+    for name in ("unet", "vae", "text_encoder"):
+        assert_same_weights(getattr(loaded, name), getattr(plain, name))
+    fused = zoo.init_inference(str(saved), dtype="float32", device="cpu", verify=False)
+    assert_same(draw(fused, num_inference_steps=1), draw(plain.to(torch.float32), num_inference_steps=1))
+    assert_fused(fused)
+
+
+@pytest.mark.parametrize("options", [{}, {"safe_serialization": False}, {"max_shard_size": "20KB"}], ids=str)
+def test_a_model_loads_in_its_stored_type(tmp_path, options):
+    model = tiny("vae").half()
+    model.save_pretrained(tmp_path, **options)
+    assert_same_weights(checkpoint.load_model(tmp_path, None, None, False), model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: drop_weight(folder / "unet" / WEIGHTS), "lack 1 weights"),
+        (lambda folder: drop_weight(folder / "text_encoder/model.safetensors"), "lack 1 weights"),
+        (lambda folder: (folder / "vae" / WEIGHTS).unlink(), f"has no {WEIGHTS}"),
+        (lambda folder: os.truncate(folder / "vae" / WEIGHTS, 20000), "Could not load"),
+        (lambda folder: os.truncate(folder / "model_index.json", 20), "model_index.json"),
+        (lambda folder: edit_json(folder / "unet/config.json", block_out_channels=[16]), "block_out_channels"),
+    ],
+)
+def test_a_damaged_pipeline_is_refused(folder, damage, message):
+    damage(folder)
+    with pytest.raises(LoadError, match=message):
+        zoo.init_inference(folder)
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_shard_that_lacks_what_its_index_lists_is_refused(tmp_path):
+    tiny("vae").save_pretrained(tmp_path, max_shard_size="20KB")
+    drop_weight(min(tmp_path.glob("*.safetensors")))
+    with pytest.raises(LoadError, match="lack 1 weights"):
+        zoo.init_training(tmp_path)
+
+
+def test_pickled_objects_are_refused(folder):
+    (folder / "vae" / WEIGHTS).unlink()
+    torch.save({"weight": fractions.Fraction(1, 2)}, folder / "vae/diffusion_pytorch_model.bin")
+    with pytest.raises(LoadError, match="will not unpickle"):
+        zoo.init_inference(folder / "vae")
+
+
+@pytest.mark.parametrize("part", ["", "vae"], ids=["pipeline", "model"])
+def test_code_in_the_folder_runs_only_if_trusted(folder, part, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusers.utils.dynamic_modules_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    name, mark = f"own_{part}", tmp_path / "ran"
+    code = f"import diffusers\nopen({str(mark)!r}, 'w').close()\nclass Own(diffusers.AutoencoderKL): pass\n"
+    (folder / "vae" / f"{name}.py").write_text(code)
+    edit_json(folder / "model_index.json", vae=[name, "Own"])
+    edit_json(folder / "vae/config.json", auto_map={"AutoModel": f"{name}.Own"})
+    with pytest.raises(LoadError, match="trust_remote_code"):
+        checkpoint.load_model(folder / part, None, None, False)
+    assert not mark.exists()
+    loaded = checkpoint.load_model(folder / part, None, None, True)
+    assert type(loaded if part else loaded.vae).__name__ == "Own"
+
+
+def test_without_diffusers_the_error_names_the_extra(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    with pytest.raises(LoadError, match=r"zoo-engine\[diffusers\]"):
+        zoo.init_inference(saved)
+
+
+def test_training_refuses_the_folder_of_a_pipeline(saved):
+    with pytest.raises(InputError, match=r"pipe\.unet"):
+        zoo.init_training(saved)
+
+
+@pytest.mark.parametrize("part", ["", "unet"], ids=["pipeline", "model"])
+@pytest.mark.parametrize("command", ["generate", "bench", "train"])
+def test_the_commands_refuse_a_diffusers_folder(saved, part, command, tmp_path):
+    (data := tmp_path / "data.txt").write_text("a cat")
+    rest = {"generate": ["a cat"], "bench": [], "train": ["--data", str(data), "--output", str(tmp_path / "out")]}[
+        command
+    ]
+    result = CliRunner().invoke(app, [command, str(saved / part), *rest])
+    assert f"is a diffusers {'model' if part else 'pipeline'}" in str(result.exception)

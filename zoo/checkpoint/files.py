@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
@@ -20,24 +22,44 @@ def find_file(name: str, filename: str, revision: str | None) -> str | None:
         return None
 
 
+def read_config(name: str, filename: str, revision: str | None) -> dict[str, Any] | None:
+    """None if there is no such file, and empty if it cannot be read."""
+    if (path := find_file(name, filename, revision)) is None:
+        return None
+    try:
+        return dict(json.loads(Path(path).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def has_rank_shards(name: str) -> bool:
     return os.path.isfile(os.path.join(name, MANIFEST)) and not any(find_file(name, e, None) for e in ENTRIES)
 
 
-def weight_files(name: str, revision: str | None, entry: str | None = None) -> list[str]:
+def weight_files(
+    name: str, revision: str | None, entry: str | None = None, entries: Iterable[str] = ENTRIES
+) -> list[str]:
     """Their names. `entry` is the file or index that the config asks for, if any."""
-    for filename in [entry] if entry else ENTRIES:
+    for filename in [entry] if entry else entries:
         if path := find_file(name, filename, revision):
             return _read_index(name, path) if filename.endswith(".json") else [filename]
     return []
 
 
-def find_weights(name: str, revision: str | None) -> dict[str, Stored]:
+def find_weights(name: str, revision: str | None, entries: Iterable[str] = ENTRIES) -> dict[str, Stored]:
     """By the key in the files. Empty if there are none."""
     if has_rank_shards(name):
         return read_rank_shards(Path(name))
-    paths = [cached_file(name, filename, revision=revision) for filename in weight_files(name, revision)]
+    paths = [cached_file(name, filename, revision=revision) for filename in weight_files(name, revision, None, entries)]
     return read_headers([os.path.abspath(path) for path in paths])
+
+
+def refuse_missing(name: str, keys: Iterable[str]) -> None:
+    if missing := sorted(keys):
+        raise LoadError(
+            f"The files of {name} lack {len(missing)} weights, such as {missing[0]}, which would be left random. "
+            "Copy or download the model again, or load it with its library and pass the model."
+        )
 
 
 def _read_index(name: str, path: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Loads a model by hub name or from a folder, and refuses one whose weights are not all there."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,20 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
 
-from zoo.checkpoint.files import has_rank_shards, weight_files
+from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers, refuse_diffusers
+from zoo.checkpoint.files import has_rank_shards, refuse_missing, weight_files
 from zoo.errors import LoadError, ZooError
 
 
 def load_model(
     source: str | os.PathLike[str], dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
-) -> PreTrainedModel:
-    name, config, loader = find_model(source, revision, trust_remote_code)
+) -> Any:
+    """A model of transformers or diffusers, or a pipeline."""
+    try:
+        name, config, loader = find_model(source, revision, trust_remote_code)
+    except FromDiffusersError as found:
+        with loading(name := os.path.expanduser(source)):
+            return load_diffusers(name, found.is_pipeline, dtype, revision, trust_remote_code)
     if has_rank_shards(name):  # which transformers cannot read
         from zoo.checkpoint.sliced import open_model  # it imports this module
 
@@ -34,14 +40,18 @@ def load_model(
 
 
 def find_model(source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> tuple[str, Any, Any]:
-    """The model's name, its config, and the class or auto class that loads it."""
+    """A transformers model's name, its config, and the class or auto class that loads it."""
     name = os.path.expanduser(source)
     is_path = not isinstance(source, str) or os.path.isabs(name) or name.startswith(".")
-    if is_path or os.path.exists(name):
-        _check_folder(Path(name))
-    with loading(name):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-        return name, config, model_class(config, trust_remote_code)
+    try:
+        if is_path or os.path.exists(name):
+            _check_folder(Path(name))
+        with loading(name):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+            return name, config, model_class(config, trust_remote_code)
+    except LoadError:
+        refuse_diffusers(name, revision)  # only now, so that a transformers model costs no further request
+        raise
 
 
 @contextmanager
@@ -52,14 +62,6 @@ def loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise LoadError(f"Could not load {name}: {error}") from error
-
-
-def refuse_missing(name: str, keys: Iterable[str]) -> None:
-    if missing := sorted(keys):
-        raise LoadError(
-            f"The files of {name} lack {len(missing)} weights, such as {missing[0]}, which would be left random. "
-            "Copy or download the model again, or load it with transformers and pass the model."
-        )
 
 
 def _check_folder(folder: Path) -> None:

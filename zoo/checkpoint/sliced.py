@@ -15,8 +15,9 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.logging import tqdm
 
 from zoo import compat
-from zoo.checkpoint.files import find_file, find_weights
-from zoo.checkpoint.load import find_model, load_model, loading, refuse_missing
+from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers
+from zoo.checkpoint.files import find_file, find_weights, refuse_missing
+from zoo.checkpoint.load import find_model, load_model, loading
 from zoo.checkpoint.rows import own_rows
 from zoo.checkpoint.stored import Stored
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
@@ -85,10 +86,15 @@ def open_model(
 
 
 def open_or_load(
-    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool
-) -> tuple[PreTrainedModel, StoredWeights | None]:
+    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool, takes_pipeline: bool = True
+) -> tuple[Any, StoredWeights | None]:
     try:
         return open_model(source, revision, trust_remote_code)
+    except FromDiffusersError as found:
+        if found.is_pipeline and not takes_pipeline:
+            raise InputError(f"{source} is a pipeline. Load it, and pass a part such as pipe.unet.") from None
+        with loading(name := os.path.expanduser(source)):
+            return load_diffusers(name, found.is_pipeline, None, revision, trust_remote_code), None
     except UnsupportedError as reason:
         loaded = load_model(source, None, revision, trust_remote_code)
         warnings.warn(f"{reason} Each rank has loaded it whole.", ZooWarning, stacklevel=4)

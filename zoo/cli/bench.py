@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from zoo.checkpoint import load_model
+from zoo.checkpoint.load import find_model
 from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, require_generation
 from zoo.inference.api import init_inference, parse_dtype
 from zoo.inject.report import report
@@ -32,6 +33,7 @@ def bench(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Print the report, and time greedy generation beside plain transformers."""
+    find_model(model, revision, trust_remote_code)  # refuses a diffusion model before it is loaded
     fused = load_model(model, parse_dtype(dtype), revision, trust_remote_code)
     require_generation(fused, model)
     plain = copy.deepcopy(fused) if baseline else None

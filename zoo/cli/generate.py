@@ -5,6 +5,7 @@ import torch
 import typer
 from transformers import TextStreamer
 
+from zoo.checkpoint.load import find_model
 from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer, require_generation
 from zoo.errors import DistributedError, InputError, ZooError
 from zoo.inference import init_inference
@@ -38,6 +39,7 @@ def generate(
     if repetition_penalty is not None:
         options["repetition_penalty"] = repetition_penalty
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    find_model(model, **source)  # refuses a diffusion model before it is loaded
     place = find_place() if tp > 1 else None
     text = (sys.stdin.read() if place is None or place.rank == 0 else "") if prompt == "-" else prompt
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from zoo import compat
-from zoo.checkpoint.load import refuse_missing
+from zoo.checkpoint.files import refuse_missing
 from zoo.convert.source import Source
 from zoo.errors import InputError
 from zoo.training.checkpoints.tensor_file import chunks, raw
