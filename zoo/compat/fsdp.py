@@ -17,6 +17,10 @@ def start(root: Any) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
+def is_running(unit: Any) -> bool:
+    return unit._get_fsdp_state()._training_state == TrainingState.FORWARD
+
+
 def forget(module: nn.Module) -> None:
     _composable_state._module_state_mapping.pop(module, None)
 

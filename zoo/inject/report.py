@@ -86,6 +86,11 @@ def report(model: Any) -> Report:
         return copy.deepcopy(training.report)
     result, injected = Report(), False
     fusions = set()
+    for name, part in list(parts.items()):
+        if training := vars(part).get(TRAINING):  # a component of a pipeline, whose weights may be sharded
+            _add(result, name, training.report)
+            result.backend, injected = training.report.backend, True
+            del parts[name]
     for path, module in (found for name, part in parts.items() for found in part.named_modules(prefix=name)):
         if record := vars(module).get(RECORD):
             result.backend, injected = record.backend, True
@@ -104,13 +109,17 @@ def report(model: Any) -> Report:
     return result
 
 
+def _add(result: Report, path: str, found: Report) -> None:
+    result.fused.update((join(path, inner), container) for inner, container in found.fused.items())
+    result.skipped.update((join(path, inner), reason) for inner, reason in found.skipped.items())
+    result.fallbacks = dict(Counter(result.fallbacks) + Counter(found.fallbacks))
+
+
 def describe_blocks(result: Report, path: str, model: nn.Module) -> None:
     fusion, found = fusion_of(model), survey(model)
     assert fusion is not None
     with fusion.lock:
-        result.fallbacks = dict(Counter(result.fallbacks) + fusion.fallbacks)
-    result.fused.update((join(path, inner), container) for inner, container in found.fused.items())
-    result.skipped.update((join(path, inner), reason) for inner, reason in found.skipped.items())
+        _add(result, path, Report(fused=found.fused, skipped=found.skipped, fallbacks=fusion.fallbacks))
     if (device := next(model.parameters()).device).type != "meta":
         result.backend = fusion.backend_on(device).name
     result.graph |= is_replayed(model)

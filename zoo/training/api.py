@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ def init_training(
         _require_alike(model, settings, dtype, world)
         kernels = trusted_kernels(world.device, dtype, verify)
         training = Training(kernels, Report(kernels.name), settings.activation_checkpointing, dtypes)
-        units = _fuse(model, training, settings, world, stored, verify, strict)
+        units = _fuse(model, training, settings, dtype, world, stored, verify, strict)
 
         before = dict(model.named_parameters())
         is_sharded = _distribute(model, units, settings, dtype, world, stored)
@@ -95,7 +96,7 @@ def init_training(
             built = build_optimizer(model, settings, optimizer, kernels_on)
             scheduler = choose_scheduler(settings, lr_scheduler, built)
         zero = Shards(model, world, settings, training.count) if is_sharded else Replicas(model, world)
-        training.announce = zero.announce
+        training.announce, training.entering = zero.announce, zero.entering
         scaler = LossScaler(settings.loss_scaling if dtype == torch.float16 else None)
         engine = Engine(zero, Updater(built, scheduler, scaler, settings, world, kernels_on), dtype, dtypes)
         if built is optimizer:
@@ -110,9 +111,11 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
         if any(compat.is_sharded(module) or part_of(module) for module in model.modules()):
             raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
         return model, None
+    if compat.is_from_diffusers(model, "DiffusionPipeline"):
+        raise ArgumentError("init_training() trains a model, not a pipeline. Pass a part of it, such as pipe.unet.")
     if not isinstance(model, (str, os.PathLike)):
         raise ArgumentError(f"init_training() takes a torch module, hub name or folder, not a {type(model).__name__}.")
-    return open_or_load(model, revision, trust_remote_code)
+    return open_or_load(model, revision, trust_remote_code, takes_pipeline=False)
 
 
 def _release(model: nn.Module) -> dict[str, torch.dtype]:
@@ -134,6 +137,7 @@ def _fuse(
     model: nn.Module,
     training: Training,
     settings: Settings,
+    dtype: torch.dtype,
     world: World,
     stored: StoredWeights | None,
     verify: bool,
@@ -145,14 +149,18 @@ def _fuse(
     def read(parameter: Tensor) -> Tensor:
         return stored.read(names[id(parameter)]) if stored and parameter.is_meta else parameter.detach()
 
-    plan = plan_fusion(model, training.kernels, world, read if verify else None)
+    plan = plan_fusion(model, training, dtype, world, read if verify else None)
+    paths = defaultdict(list)
     for path, reason in plan.skipped.items():
-        message = f"zoo has left {path or type(model).__name__} unfused: {reason}."
+        paths[reason].append(path)
+    for reason, (path, *others) in paths.items():
+        more = f" and {len(others)} more" if others else ""
+        message = f"zoo has left {path or type(model).__name__}{more} unfused: {reason}."
         if strict:
             raise UnsupportedError(f"{message} Pass strict=False to train it on its original code.")
         if world.rank == 0 and path in plan.refused:
             warnings.warn(message, ZooWarning, stacklevel=3)
-    units = find_units(model, [block for block, _ in plan.blocks().values()], settings)
+    units = find_units(model, plan.units(), settings)
     if not units and settings.activation_checkpointing != "none":
         raise UnsupportedError(
             "activation_checkpointing found no blocks to recompute. Keep them in an nn.ModuleList, "

@@ -181,7 +181,7 @@ class Engine:
         self._checkpoints.wait()
 
     def save_pretrained(self, folder: Folder, *, dtype: Any = None, max_shard_size: int | str = "2GB") -> None:
-        """For plain transformers or PEFT. By default each weight has the type that it came in."""
+        """For plain transformers, diffusers or PEFT. By default each weight has the type that it came in."""
         chosen = parse_dtype(dtype)
         dtypes = {
             name: chosen if chosen and own.is_floating_point else own for name, own in self._stored_dtypes.items()

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from zoo import ops
 from zoo.errors import InputError, UnsupportedError
+from zoo.inject.match import find_block_models
 from zoo.parallel import World
 
 
@@ -49,7 +50,12 @@ class Converter:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, world: World) -> None:
         self.world, self.kept = world, dtype if runs_in_half(model) else None
-        self._done: set[int] = set()
+        # Frozen layers of a diffusion model stay whole in that type, as they do under autocast in plain PyTorch.
+        models = (found for _, found, _ in find_block_models(model) if not self.kept)
+        self._done = set[int]()
+        self._frozen = {
+            id(p) for found in models for p in found.parameters() if not p.requires_grad and p.dtype == dtype
+        }
 
     def convert(self, module: nn.Module) -> None:
         """Collective. Passes over what was converted, or sharded, before."""
@@ -59,6 +65,7 @@ class Converter:
             self._done.add(id(tensor))
             is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
             widens = tensor.dtype in ops.DTYPES and not (is_frozen_matrix and tensor.dtype == self.kept)
+            widens &= id(tensor) not in self._frozen
             device = tensor.device if tensor.is_meta else self.world.device
             data = tensor.data.to(device, torch.float32 if widens else tensor.dtype)
             if self.world.size > 1 and not data.is_meta and data.numel():

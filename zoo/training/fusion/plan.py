@@ -8,16 +8,19 @@ from torch import nn
 from transformers import GenerationMixin
 from transformers.pytorch_utils import Conv1D
 
+from zoo import ops
 from zoo.errors import UnsupportedError
 from zoo.inference.forward import checked_forward
+from zoo.inject.blocks.plan import BlockPlan
 from zoo.inject.install import TRAINING
-from zoo.inject.match import Match, find_matches, join
+from zoo.inject.match import Match, find_block_models, find_matches, join
 from zoo.inject.origin import has_method_from, require_own_code
 from zoo.inject.swap import Override, swap
 from zoo.inject.watch import is_patched
 from zoo.ops.training import Kernels
 from zoo.parallel import World
 from zoo.policies.training import TrainingStack
+from zoo.training.fusion.blocks import block_units, direct_call, plan_blocks, viewless_forward
 from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward, position_keeping_forward
 from zoo.training.fusion.probe import Read, probe
 from zoo.training.fusion.recompute import recomputed_forward
@@ -27,11 +30,13 @@ from zoo.training.fusion.state import Proven, Training
 @dataclass
 class Plan:
     called: dict[Match, list[nn.Module]] = field(default_factory=dict)  # for each fused model
+    by_blocks: list[BlockPlan] = field(default_factory=list)
+    fused: dict[str, str] = field(default_factory=dict)  # of those: the container, by path
     skipped: dict[str, str] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)  # those of them that have a policy, so that a user expects fusion
 
     def blocks(self) -> dict[str, tuple[nn.Module, str]]:
-        """Each fused block and its container's name, by path."""
+        """Each fused block of a decoder and its container's name, by path."""
         return {
             join(match.root_path, match.backbone_path, match.policy.blocks, str(index)): (
                 block,
@@ -41,15 +46,19 @@ class Plan:
             for index, block in enumerate(match.backbone.get_submodule(match.policy.blocks).children())
         }
 
+    def units(self) -> list[nn.Module]:
+        decoders = [block for block, _ in self.blocks().values()]
+        return decoders + [unit for found in self.by_blocks for unit in block_units(found)]
 
-def plan_fusion(model: nn.Module, kernels: Kernels, world: World, read: Read | None) -> Plan:
+
+def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world: World, read: Read | None) -> Plan:
     """Collective: a model is fused on all ranks or on none. Without `read` there is no probe."""
     plan = Plan()
     for match in find_matches(model, plan.skipped):
         failure, called = None, []
         with world.together():
             try:
-                called = _prove(match, kernels, world.device, read)
+                called = _prove(match, training.kernels, world.device, read)
             except UnsupportedError as error:
                 failure = str(error)
         if failure := next(filter(None, world.gather(failure)), None):
@@ -57,7 +66,13 @@ def plan_fusion(model: nn.Module, kernels: Kernels, world: World, read: Read | N
             plan.skipped[path] = failure
         else:
             plan.called[match] = called
-    if not plan.called and not plan.skipped:
+    for path, module, policy in find_block_models(model):
+        found, survey = plan_blocks(module, policy, training, dtype, world, read)
+        plan.by_blocks.append(found)
+        plan.fused |= {join(path, inner): name for inner, name in survey.fused.items()}
+        plan.skipped |= {join(path, inner): reason for inner, reason in survey.skipped.items()}
+        plan.refused |= {join(path, inner) for inner in survey.skipped}
+    if not (plan.called or plan.by_blocks or plan.skipped):
         plan.skipped[""] = f"{type(model).__name__} holds no transformers model"
     return plan
 
@@ -87,11 +102,21 @@ def install(model: nn.Module, plan: Plan, units: list[nn.Module], training: Trai
             if type(layer) in (nn.Linear, Conv1D) and layer not in called:
                 overrides[layer].append(("forward", linear_forward))
         training.backbones[id(match.backbone)] = Proven(match.policy, match.backbone, called)
+    for found in plan.by_blocks:
+        for module, methods in found.overrides().items():
+            overrides[module] += methods
+        overrides[found.model] += [(name, direct_call) for name in found.fusion.policy.methods]
+        found.mark()
+        if ops.REFERENCE in found.fusion.backends.values():
+            training.report.backend = ops.REFERENCE.name
     for unit in units if training.checkpointing != "none" else ():
         overrides[unit].append(("forward", recomputed_forward))
+    for found in plan.by_blocks:
+        for module in {found.model, *units}.intersection(found.model.modules()):
+            overrides[module].append(("forward", viewless_forward))
     for module, methods in overrides.items():
         swap(module, tuple(methods))
     for module in (model, *overrides):
         vars(module)[TRAINING] = training
-    training.report.fused = {path: name for path, (_, name) in plan.blocks().items()}
+    training.report.fused = {path: name for path, (_, name) in plan.blocks().items()} | plan.fused
     training.report.skipped = plan.skipped

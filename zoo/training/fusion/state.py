@@ -1,6 +1,7 @@
 """What a model carries while an engine trains it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,7 @@ class Training:
     dtypes: dict[str, torch.dtype]  # of the state dict, as the user gave it
     backbones: dict[int, Proven] = field(default_factory=dict)  # by id
     announce: Callable[[str], None] = lambda step: None  # tells ZeRO what runs next
+    entering: Callable[[], AbstractContextManager[None]] = nullcontext  # has ZeRO gather what lies outside of the units
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model belongs to no engine, and runs its original code

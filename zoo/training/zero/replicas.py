@@ -36,6 +36,11 @@ class Replicas:
     def announce(self, step: str) -> None:
         """Call before code that gathers weights."""
 
+    @contextmanager
+    def entering(self) -> Iterator[None]:
+        """Around the call of a part of the model, for which the model's own `forward` may not have been called."""
+        yield
+
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """Gradients add up over the micro-batches of a step, and are averaged over the ranks."""
         if self._ddp is None:

@@ -74,7 +74,7 @@ class Shards(Replicas):
         self._weights = fsdp.trainable_weights(model)
         # The embedding and the head, which may outweigh many blocks.
         self._tables = [w for w in self._weights if w.is_outermost and w.master.numel() > self._collectives.piece]
-        self._in_backward, self._trace = False, 0
+        self._in_backward, self._is_entered, self._trace = False, False, 0
         for index, unit in enumerate(self._units):
             unit.register_forward_pre_hook(self._before_unit(index), prepend=True)
         if self._stage == 3:
@@ -94,6 +94,23 @@ class Shards(Replicas):
             self._trace = zlib.crc32(step.encode(), self._trace)
         if self._stage == 3:
             self._agree(f"{step} {torch.is_grad_enabled()}")
+
+    @contextmanager
+    def entering(self) -> Iterator[None]:
+        root = self._units[0]
+        if self._stage < 3 or self._in_backward or self._is_entered or fsdp.is_running(root):
+            yield
+            return
+        self.announce("a part")
+        root.unshard()
+        if torch.is_grad_enabled():  # no hook would gather them again for this part's gradients
+            root.set_reshard_after_backward(False, recurse=False)
+        self._is_entered = True
+        try:
+            yield
+        finally:
+            self._is_entered = False
+        self._after_model(root, None, None)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         if not self._apart and self.world.size > 1:

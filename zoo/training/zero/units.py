@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from zoo import compat
+from zoo.inject.match import find_block_models
 from zoo.training.config import Settings
 
 MIN_ELEMENTS = 1 << 16  # a smaller member of a list is not worth a collective of its own
@@ -14,6 +15,8 @@ MIN_ELEMENTS = 1 << 16  # a smaller member of a list is not worth a collective o
 def find_units(model: nn.Module, fused_blocks: list[nn.Module], settings: Settings) -> list[nn.Module]:
     """None lies within another, and the model itself is none."""
     block_names = set().union(*map(compat.block_class_names, model.modules()))
+    # Fusion has chosen their units. diffusers names whole stages too, and layers that a container would bypass.
+    chosen = {module for _, found, _ in find_block_models(model) for module in found.modules()}
 
     def is_leaf(path: str, module: nn.Module) -> bool:
         names = {
@@ -30,6 +33,8 @@ def find_units(model: nn.Module, fused_blocks: list[nn.Module], settings: Settin
             is_block = module in fused_blocks or type(module).__name__ in block_names
             holds_blocks = any(type(m).__name__ in block_names or m in fused_blocks for m in module.modules())
             is_member = isinstance(parent, (nn.ModuleList, nn.Sequential)) and size >= MIN_ELEMENTS and not holds_blocks
+            if module in chosen:
+                is_block, is_member = module in fused_blocks, False
             if (
                 size
                 and type(module).forward is not nn.Module.forward
