@@ -462,7 +462,7 @@ struct GroupNormArgs {
   i64 silu;
   i64 part_pixels;  // the last part may have fewer
   i64 parts;
-  // [batch, parts, 3, channels]: the mean of x less the first pixel, and the squares about that mean.
+  // [batch, parts, 3, channels]: the mean of x less one of its values, and the squares about that mean.
   // With out_grad: the sums of grad, grad * (x - centre) and x - centre.
   float* partials;
   float* table;  // [GROUP_TABLES, batch, channels]

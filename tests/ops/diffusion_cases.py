@@ -84,6 +84,7 @@ HARD_INPUTS = {
     "a large mean": lambda shape: (randn(F32, *shape, scale=0.1, mean=1e4), randn(F32, shape[-1], scale=0.1)),
     "a large bias": lambda shape: (randn(F32, *shape, scale=0.1), randn(F32, shape[-1], scale=0.1, mean=1e4)),
     "large halves": lambda shape: (randn(F16, *shape, scale=3e3, mean=4e4), randn(F32, shape[-1], mean=4e4)),
+    "a pixel apart": lambda shape: (randn(F32, *shape).index_fill(1, torch.tensor(shape[1] * 3 // 7), 300), None),
     "a first pixel apart": lambda shape: (randn(F32, *shape).index_fill(1, torch.tensor(0), 300), None),
 }
 

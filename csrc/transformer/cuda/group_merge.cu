@@ -10,12 +10,12 @@ ZOO_DEVICE float element(i64 dtype, const void* data, i64 index, float absent = 
   return dtype == BFLOAT16 ? from_bits(Bf16{}, bits) : from_bits(Fp16{}, bits);
 }
 
-// A channel's first pixel, bias and shift. Each may be large, so they are never added up as they are.
+// A channel's pivot, bias and shift. Each may be large, so they are never added up as they are.
 struct Origin {
   float pivot, bias, shift;
 
   ZOO_DEVICE Origin(const Sample& sample, int c)
-      : pivot(element(sample.args.dtype, sample.args.input, sample.at(0) + c)),
+      : pivot(sample.pivot([&](i64 at) { return element(sample.args.dtype, sample.args.input, at + c); })),
         bias(element(sample.args.bias_dtype, sample.args.bias, c)),
         shift(element(sample.args.shift_dtype, sample.args.shift, sample.index * sample.args.shift_stride + c)) {}
 

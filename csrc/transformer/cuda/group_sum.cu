@@ -3,10 +3,12 @@
 
 constexpr int SUMS = BACKWARD ? 3 : 2, WIDTH = COLUMNS * N;
 
-// Welford's running mean and squares, of x less the first pixel: that difference is exact where the mean is large.
+// Welford's running mean and squares, of x less the pivot: that difference is exact where the mean is large.
 ZOO_DEVICE void measure(const Tile& tile, Values& mean, Values& squares) {
   Values pivot;
-  load((const T*)tile.sample.args.input + tile.sample.at(0) + tile.channel, pivot);
+  const T* const own = (const T*)tile.sample.args.input + tile.channel;
+  ZOO_UNROLL
+  for (int i = 0; i < N; i++) pivot[i] = tile.sample.pivot([&](i64 at) { return Pack<T, N>::load(own + at)[i]; });
   float count = 0;
   tile.for_pixels([&](i64, const auto& x, const auto&) {
     const float share = __fdividef(1, ++count);
