@@ -36,12 +36,12 @@ def probe(
         return plain_copy(form, block, lambda weight: read(weight).to(device, dtype).to(wanted), gradients)
 
     def results(copy: nn.Module, wanted: torch.dtype, fused: bool) -> list[Tensor]:
-        inputs = form.example(copy, seeded_noise(dtype, wanted, device))
+        inputs = form.example(copy, noise := seeded_noise(dtype, wanted, device))
         first = next(iter(inputs.values())).requires_grad_(gradients)
         out = form(BlockReader(copy, kind_of)).forward(Run(ops, wanted, False), **inputs) if fused else copy(**inputs)
         outs = compat.tensors_in(out)
         if gradients:
-            seeds = [seeded_noise(dtype, wanted, device)(*x.shape) for x in outs]
+            seeds = [noise(*x.shape) for x in outs]  # not the input again, of which a new norm has no gradient
             grads = torch.autograd.grad(outs, [first, *copy.parameters()], seeds, materialize_grads=True)
             outs += grads[0], torch.cat([first.new_zeros(1), *(grad.flatten() for grad in grads[1:])])
         return [x.detach().float() for x in (first, *outs)]
