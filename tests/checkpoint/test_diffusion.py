@@ -193,3 +193,16 @@ def test_the_commands_refuse_a_diffusers_folder(saved, part, command, tmp_path):
     ]
     result = CliRunner().invoke(app, [command, str(saved / part), *rest])
     assert f"is a diffusers {'model' if part else 'pipeline'}" in str(result.exception)
+
+
+def test_a_text_encoder_is_probed_on_the_weights_in_its_files(saved):
+    engine = zoo.init_training(saved / "text_encoder", strict=True)
+    assert_fused(engine)
+    expected = tiny("clip").bfloat16().float().state_dict()
+    torch.testing.assert_close(engine.full_state_dict(), dict(expected), rtol=0, atol=0)
+
+
+def test_peft_loads_the_export_of_its_wrapper(tmp_path):
+    model = peft.get_peft_model(tiny("vae"), lora())
+    zoo.init_training(model, device="cpu", verify=False).save_pretrained(tmp_path)
+    assert_same_weights(peft.PeftModel.from_pretrained(tiny("vae"), tmp_path), model)

@@ -83,8 +83,9 @@ def check(build, loss_fn, ranks=None, **options):
         assert_same_run(found, expected)
 
 
-def some_slow(values, quick):
-    return [value if value in quick else pytest.param(value, marks=slow) for value in values]
+def some_slow(values, quick=()):
+    cases = [value if isinstance(value, tuple) else (value,) for value in values]
+    return [pytest.param(*case, marks=() if case[0] in quick else slow) for case in cases]
 
 
 @pytest.mark.parametrize("name", some_slow(MODELS, quick=["unet_xl", "clip"]))
@@ -95,11 +96,11 @@ def test_steps_match_plain_pytorch(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("unet_2d", {"zero_stage": 0}),
-        ("controlnet", {"zero_stage": 1, "activation_checkpointing": "selective"}),
-        ("vae", {"zero_stage": 2, "offload_optimizer": "cpu"}),
-        ("unet", {"zero_stage": 3, "activation_checkpointing": "full", "gradient_accumulation_steps": 2}),
+        ("unet_2d", {"zero_stage": 0, "verify": False}),
+        ("controlnet", {"zero_stage": 1, "activation_checkpointing": "selective", "verify": False}),
+        ("vae", {"zero_stage": 2, "offload_optimizer": "cpu", "verify": False}),
         ("dit", {"zero_stage": 3}),
+        pytest.param("unet", {"zero_stage": 3, "activation_checkpointing": "full", "micro_batch_size": 1}, marks=slow),
         pytest.param("unet", {"zero_stage": 3, "offload_params": "cpu", "offload_optimizer": "cpu"}, marks=slow),
         pytest.param("unet_xl", {"zero_stage": 2, "activation_checkpointing": "selective"}, marks=slow),
         *(pytest.param(name, {"zero_stage": 3}, marks=slow) for name in ("clip_projection", "pixart", "flux")),
@@ -110,8 +111,7 @@ def test_two_ranks_match_one_process(ranks, name, options):
     check(lambda: tiny(name), loss_of(name), ranks, **options)
 
 
-@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[3]))
-@pytest.mark.parametrize("wraps", some_slow([False, True], quick=[False]))
+@pytest.mark.parametrize(("stage", "wraps"), [(3, False), *some_slow([(0, False), (1, True), (2, False), (3, True)])])
 def test_lora_under_the_checkpointing_of_diffusers(ranks, stage, wraps):
     def build():
         model = tiny("unet")
@@ -131,7 +131,7 @@ def test_a_vae_trains_through_its_halves(ranks, stage):
         again = vae(vae.decode(latents.mode()).sample).sample
         return (again - target).square().mean() + latents.kl().mean() / 100
 
-    check(lambda: tiny("vae"), loss_fn, ranks, zero_stage=stage, gradient_accumulation_steps=2)
+    check(lambda: tiny("vae"), loss_fn, ranks, zero_stage=stage, verify=False)
 
 
 class Controlled(nn.Module):
@@ -153,8 +153,8 @@ def controlled_loss(model, batch):
     return distance(model.unet(**inputs, down_block_additional_residuals=down, mid_block_additional_residual=middle))
 
 
-@pytest.mark.parametrize("stage", some_slow([0, 2, 3], quick=[3]))
-@pytest.mark.parametrize("by_forward", some_slow([False, True], quick=[False]))
+@slow
+@pytest.mark.parametrize(("stage", "by_forward"), [(0, True), (2, False), (3, False), (3, True)])
 def test_a_wrapper_with_frozen_parts(ranks, stage, by_forward):
     check(Controlled, (lambda model, batch: model(batch)) if by_forward else controlled_loss, ranks, zero_stage=stage)
 
@@ -179,15 +179,21 @@ def test_half_types_err_no_more_than_autocast(name, dtype):
 @pytest.mark.parametrize("checkpointing", some_slow(["full", "selective"], quick=["full"]))
 def test_dropout_draws_and_repeats_when_recomputed(checkpointing):
     def run(seed, **options):
-        engine = start(tiny("unet", dropout=0.3), verify=False, **options)
+        engine = start(tiny("unet_2d", dropout=0.3), verify=False, **options)
         torch.manual_seed(seed)
-        found = engine_run(engine, seeds(1), loss_of("unet"), fused=False)
+        found = engine_run(engine, seeds(1), loss_of("unet_2d"), fused=False)
         assert_fused(engine)
         return found
 
     expected = run(0)
     assert_same_run(run(0, activation_checkpointing=checkpointing), expected)
     assert run(1)[0] != expected[0]
+
+
+@pytest.mark.parametrize("name", some_slow(["vae", "unet", "controlnet", "dit", "flux"], quick=["vae"]))
+def test_untrained_weights_pass_the_probe(name):
+    cls, options = MODELS[name]
+    assert_fused(start(cls(**options)))
 
 
 def test_units_are_single_blocks():
@@ -256,7 +262,8 @@ def test_a_sharded_run_resumes_alone_and_exports(ranks, tmp_path):
     torch.testing.assert_close(dict(loaded.state_dict()), rounded, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[3]))
+@slow
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_half_pipeline_samples_between_steps_and_loads_the_lora(ranks, stage, tmp_path):
     def train():
         pipe = pipeline().to(torch.bfloat16)

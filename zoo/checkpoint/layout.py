@@ -39,7 +39,7 @@ class Unit(NamedTuple):
 def original_classes(module: nn.Module) -> Iterator[None]:
     """Undoes FSDP2's and zoo's subclasses for a while: the libraries go by a model's class name and module."""
     models = (part for part in module.modules() if isinstance(part, PreTrainedModel) or _is_diffusers_model(part))
-    swapped = {part: type(part) for part in models}
+    swapped: dict[Any, type] = {part: type(part) for part in models}
     try:
         for part, found in swapped.items():
             first, *rest = (base for base in found.__mro__ if not issubclass(base, FSDPModule))

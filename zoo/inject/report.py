@@ -86,8 +86,8 @@ def report(model: Any) -> Report:
         return copy.deepcopy(training.report)
     result, injected = Report(), False
     fusions = set()
-    for name, part in list(parts.items()):
-        if training := vars(part).get(TRAINING):  # a component of a pipeline, whose weights may be sharded
+    for name in list(parts):
+        if training := vars(parts[name]).get(TRAINING):  # a component of a pipeline, whose weights may be sharded
             _add(result, name, training.report)
             result.backend, injected = training.report.backend, True
             del parts[name]
