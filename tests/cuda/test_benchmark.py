@@ -26,6 +26,18 @@ def test_the_gpu_benchmark_runs_on_the_executor(executor):
     assert executor.replays > 2 * 4
 
 
+@pytest.mark.slow
+def test_the_diffusion_benchmark_runs_on_the_executor(executor):
+    import gpu_diffusion
+
+    from tests.diffusion import tiny
+
+    pipe = gpu_diffusion.pipeline(tiny("unet"), tiny("vae"), tiny("clip"))
+    results = gpu_diffusion.measure(pipe, torch.device("cpu"), 1, 8, 2)
+    assert [result.target for result in results] == [None, None, 2]
+    assert (len(executor.graphs), executor.replays) == (3, 5 + 5 + 2)  # every call but each model's first
+
+
 def measure_training():
     import gpu_training
 

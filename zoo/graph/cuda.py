@@ -24,7 +24,7 @@ def bucket(batch: int) -> int:
 
 
 @contextmanager
-def _as_graph_error(team: Team | None) -> Iterator[None]:
+def as_graph_error(team: Team | None) -> Iterator[None]:
     """The eager step has just run, so whatever fails is the graph. If one rank gives it up, all must."""
     try:
         yield
@@ -34,6 +34,16 @@ def _as_graph_error(team: Team | None) -> Iterator[None]:
         raise GraphError(str(error)) from error
     if team is not None and team.largest(0)[0]:
         raise GraphError("it failed on another rank")
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether a replay's result differs from an eager one by no more than a library's choice of kernel explains."""
+    if found.shape != expected.shape or not (expected.is_floating_point() and expected.numel()):
+        return torch.equal(found, expected)
+    if not torch.equal(found.isfinite(), expected.isfinite()):
+        return False
+    found, expected = (tensor.float().nan_to_num(0, 0, 0) for tensor in (found, expected))
+    return bool((found - expected).abs().max() <= LIBRARY_TOLERANCE * expected.abs().max())
 
 
 class CudaReplay(Replay):
@@ -50,9 +60,9 @@ class CudaReplay(Replay):
         # Outside the graphs' pool, where another graph's replay would write over it.
         self._result = torch.zeros_like(self._run_eagerly())
         if record:
-            with _as_graph_error(team):
+            with as_graph_error(team):
                 self._graph = backend.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
-            with _as_graph_error(team):
+            with as_graph_error(team):
                 self._check(rehearse)
 
     def __call__(self) -> Tensor:
@@ -78,8 +88,7 @@ class CudaReplay(Replay):
             outcomes.append([tensor.nan_to_num() for tensor in (run(), *changed)])
         if all(map(torch.equal, *outcomes)):
             return
-        found, expected = outcomes[0][0].float(), outcomes[1][0].float()
-        is_close = (found - expected).abs().max() <= LIBRARY_TOLERANCE * expected.abs().max()
+        found, expected = outcomes[0][0], outcomes[1][0]
         by_library = self._cuda.library_multiplies(len(found), self._result.dtype) and not torch.equal(found, expected)
-        if not (by_library and is_close):
+        if not (by_library and is_close(found, expected)):
             raise GraphError("the first replay differs from an eager step")

@@ -21,11 +21,17 @@ class Pool:
 
     @contextmanager
     def lend(self, key: Hashable, build: Callable[[], T]) -> Iterator[T]:
-        with self._lock:
-            index = next((i for i, (found, _) in enumerate(self._idle) if found == key), None)
-            item = None if index is None else self._idle.pop(index)[1]
-        if item is None:
+        if (item := self.take(key)) is None:
             item = build()
         yield item  # after an exception its state is unknown, and it is not taken back
+        self.put(key, item)
+
+    def take(self, key: Hashable) -> Any:
+        """None if none is idle."""
+        with self._lock:
+            index = next((i for i, (found, _) in enumerate(self._idle) if found == key), None)
+            return None if index is None else self._idle.pop(index)[1]
+
+    def put(self, key: Hashable, item: object) -> None:
         with self._lock:
             self._idle = [(key, item), *self._idle][:MAX_IDLE]

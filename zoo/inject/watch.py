@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from zoo import compat
 from zoo.inject.swap import original_class
@@ -15,19 +16,26 @@ from zoo.inject.swap import original_class
 class Snapshot:
     """A backbone's modules, settings, hooks and parameter memory, in a form that is quick to compare."""
 
-    def __init__(self, backbone: nn.Module) -> None:
+    def __init__(self, backbone: nn.Module, containers: Iterable[Any] = (), with_buffers: bool = False) -> None:
+        """`containers` are further dicts, lists and sets to watch."""
         # Never the backbone itself, which owns this: a cycle would keep its weights until the next collection.
         self._children = backbone._modules
         self._modules = list(backbone.modules())[1:]
-        self._config = backbone.config
-        self._dicts = [self._children, vars(self._config), *chain(*map(compat.module_state, self._modules))]
+        self._config = getattr(backbone, "config", None)
+        self._is_from_transformers = isinstance(self._config, PreTrainedConfig)
+        self._dicts = [self._children, getattr(self._config, "__dict__", {}), *containers]
+        self._dicts += chain(*map(compat.module_state, self._modules))
         self._classes: list[Any] = list({original_class(backbone), *map(type, self._modules)})
         # The architecture's own files, for functions such as apply_rotary_pos_emb.
         files = {cls.__module__ for cls in self._classes}
         self._dicts += [vars(sys.modules[name]) for name in files if name.startswith("transformers.models.")]
         self._code = self._current_code(backbone)
-        self._copies = [dict(contents) for contents in self._dicts]
-        self._slots = [module._parameters for module in backbone.modules() if module._parameters]
+        # Most are empty tables of hooks, which are far quicker to test than to compare.
+        self._empty = [each for each in self._dicts if not each]
+        self._dicts = list({id(each): each for each in self._dicts if each}.values())
+        self._copies = [each.copy() if isinstance(each, (list, set)) else dict(each) for each in self._dicts]
+        self._slots: list[Any] = [module._parameters for module in backbone.modules() if module._parameters]
+        self._slots += [module._buffers for module in backbone.modules() if with_buffers and module._buffers]
         self._views = [parameter.detach() for parameter in self.parameters()]
         self._addresses = list(map(Tensor.data_ptr, self._views))
 
@@ -36,14 +44,16 @@ class Snapshot:
 
     def same_code(self, backbone: nn.Module) -> bool:
         try:
-            same_objects = backbone._modules is self._children and backbone.config is self._config
-            return same_objects and self._dicts == self._copies and self._code == self._current_code(backbone)
+            same_objects = backbone._modules is self._children and getattr(backbone, "config", None) is self._config
+            same_contents = same_objects and not any(self._empty) and self._dicts == self._copies
+            return same_contents and self._code == self._current_code(backbone)
         except (RuntimeError, ValueError):  # an attribute that holds an array was replaced
             return False
 
     def _current_code(self, backbone: nn.Module) -> list[object]:
         forwards = [cls.forward for cls in self._classes]
-        return [*map(type, self._modules), *forwards, compat.attention_function(self._config), find_patch(backbone, "")]
+        attention = self._is_from_transformers and compat.attention_function(self._config)
+        return [*map(type, self._modules), *forwards, attention, find_patch(backbone, "")]
 
     def same_memory(self) -> bool:
         parameters = self.parameters()

@@ -1,5 +1,7 @@
 """The `forward` of a whole model, or of each half of a VAE."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat
+from zoo.compat import settings
+from zoo.graph.arguments import Arguments
 from zoo.inject.blocks.forward import blocks_fused, mode_in_force
+from zoo.inject.blocks.inventory import RECORDINGS
+from zoo.inject.blocks.recordings import all_record, drop_if_stale, recordings_of
 from zoo.inject.blocks.state import Fusion, fusion_of
+from zoo.ops.cuda import CudaBackend
 
 
 def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -18,16 +25,73 @@ def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any,
         return _dense(original(entry, *args, **kwargs))
     if reason := _need_for_original(fusion, entry, compat.tensors_in((args, kwargs))):
         fusion.count(reason)
-    with blocks_fused(reason is None):
-        return _dense(original(entry, *args, **kwargs))
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        with blocks_fused(reason is None):
+            return _dense(original(entry, *args, **kwargs))
+
+    wants_graphs = _wants_graphs(fusion, entry)
+    recordings = recordings_of(entry) if not reason and (wants_graphs or fusion.policy.prompt) else None
+    arguments = _arguments(fusion, original, recordings.device, args, kwargs) if recordings else None
+    if recordings is None or arguments is None:
+        if wants_graphs:
+            all_record(fusion, is_able=False, is_due=False)
+        return function(*args, **kwargs)
+    named = dict(zip(_positional_names(original), args, strict=False)) | kwargs
+    prompt = next((x for x in arguments.tensors if x is named.get(fusion.policy.prompt or "")), None)
+    with torch.no_grad():  # nothing here needs a gradient
+        if wants_graphs and (result := recordings.replayed(fusion, entry, function, arguments, prompt)) is not None:
+            return result
+        result = recordings.eagerly(fusion, lambda: function(*args, **kwargs), arguments, prompt)
+    drop_if_stale(entry)
+    return result
 
 
 def forget_recordings(model: nn.Module) -> None:
-    pass
+    for module in model.modules():
+        vars(module).pop(RECORDINGS, None)
 
 
 def is_replayed(model: nn.Module) -> bool:
-    return False
+    """Whether calls that recur get a graph, as the model stands."""
+    fusion = fusion_of(model)
+    assert fusion is not None
+    entries = list(map(model.get_submodule, fusion.policy.entries))
+    found = [recordings_of(each) if _wants_graphs(fusion, each) else None for each in entries]
+    return all(recordings and not recordings.has_failed for recordings in found)
+
+
+def _wants_graphs(fusion: Fusion, entry: nn.Module) -> bool:
+    if not fusion.graph or fusion.trains or (weight := next(entry.parameters(), None)) is None or weight.is_meta:
+        return False
+    return isinstance(fusion.backend_on(weight.device), CudaBackend)
+
+
+def _arguments(
+    fusion: Fusion, original: Callable[..., Any], device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """Numbers that the model would make tensors of become those now, or each timestep would need its own graph."""
+    if settings.is_capturing(device):  # the caller's own graph must hold all the work
+        return None
+
+    def on_device(name: str, value: Any) -> Any:
+        if not (dtypes := fusion.policy.numbers.get(name)):
+            return value
+        if dtype := next((dtype for kind, dtype in dtypes.items() if isinstance(value, kind)), None):
+            value = torch.tensor(value, dtype=dtype, device="cpu")
+        if type(value) is Tensor and value.is_cpu and not value.ndim:
+            return torch.full((), value.item(), dtype=value.dtype, device=device)  # a copy would wait for the GPU
+        return value
+
+    names = _positional_names(original)
+    args = (*map(on_device, names, args), *args[len(names) :])
+    return Arguments.of(args, {name: on_device(name, value) for name, value in kwargs.items()}, device)
+
+
+@functools.cache
+def _positional_names(forward: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
 
 
 def _need_for_original(fusion: Fusion, entry: nn.Module, inputs: list[Tensor]) -> str | None:
