@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import diffusers
 import psutil
 import stable_diffusion as sd
 import torch
@@ -99,6 +100,7 @@ def main() -> None:
     parser.add_argument("--as-is", action="store_true", help="keep the peers in bfloat16 on any processor")
     parser.add_argument("--small", action="store_true", help="narrow models, to try the benchmark out")
     options = parser.parse_args()
+    diffusers.utils.logging.set_verbosity_error()
     options.sizes = SMALL if options.small else {}
     has_bfloat16 = has_feature("avx512_bf16") or has_feature("bf16")
     options.peer_dtype = torch.bfloat16 if options.as_is or has_bfloat16 else torch.float32

@@ -16,7 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("zoo")
 pytest.register_assert_rewrite(
-    "tests.models", "tests.ops.kernel_cases", "tests.ops.training_cases", "tests.training.runs"
+    *("tests.diffusion", "tests.models", "tests.training.runs"),
+    *("tests.ops.diffusion_cases", "tests.ops.kernel_cases", "tests.ops.training_cases"),
 )
 transformers.logging.disable_progress_bar()
 

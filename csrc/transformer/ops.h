@@ -417,8 +417,6 @@ struct ConvArgs {
   const void* residual;  // optional
   i64 residual_dtype;
   void* out;
-  i64 phase;
-  float* workspace;
 };
 
 // CPU only. Attention without a cache. The rows of each operand are [batch, tokens].
