@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zoo
+from tests.cuda.test_tensor_parallel import on_cuda
 from tests.diffusion import PROMPT_WIDTH, assert_fused, assert_same, draw, inputs_for, pipeline, tiny
 from zoo.containers.blocks import FeedForward, LinearContainer
 from zoo.errors import DistributedError, InputError, UnsupportedError, ZooWarning
@@ -76,7 +77,7 @@ def test_a_unet_with_uneven_heads(ranks, size, heads, features):
         assert stacked([cross.key.linear, cross.value.linear])
         assert isinstance(container.feed_forward.up, LinearContainer)
 
-        model.set_attention_slice("auto")  # the original code, on the parts
+        model.set_attention_slice("max")  # the original code, on the parts
         assert_same(model(**inputs), output)
         layers = block.attn2.to_k, block.attn1.to_out[0], block.ff.net[0].proj, block.ff.net[2]
         attention = model.mid_block.attentions[0].transformer_blocks[0].attn1
@@ -290,6 +291,21 @@ def test_a_text_encoder_is_split_by_styles(ranks, heads):
         assert {len(weight) for name, weight in model.named_parameters() if "fc1" in name} == {20}
 
     ranks(2).run(run)
+
+
+@pytest.mark.slow
+def test_the_sums_are_captured_with_the_cuda_kernels(ranks):
+    def run():
+        with on_cuda(on_gpu=False):
+            plain, model = split_pair(**FIVE_HEADS_AND_ONE)
+            for seed in range(3):  # an eager call, a capture and a replay
+                inputs = inputs_for("unet", batch=1, size=(6, 12), seed=seed)
+                assert_same(model(**inputs), plain(**inputs))
+            assert_fused(model)
+            report = zoo.report(model)
+        return report.backend, report.graph, report.tp_size
+
+    assert ranks(2).run(run, timeout=600) == [("cuda", True, 2)] * 2
 
 
 @given(st.integers(1, 20), st.sampled_from([1, 4, 16]), st.integers(2, 8), st.sampled_from(["geglu", "gelu"]))

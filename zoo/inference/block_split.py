@@ -1,6 +1,5 @@
 """Plans the split of a model that is fused block by block, and checks it against the whole blocks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -29,12 +28,12 @@ class BlockSplit:
     chains: list[Chain] = field(default_factory=list)
     samples: dict[object, tuple[type[Form], nn.Module]] = field(default_factory=dict)  # a block of each kind
 
-    def results(self, read: Callable[[Tensor], Tensor], device: torch.device) -> list[Tensor]:
+    def results(self, device: torch.device) -> list[Tensor]:
         """What the samples' original code gives in float32, whole or split as they are now."""
         results = []
         for form, block in self.samples.values():
             with probe.own_modes(device, gradients=False):
-                copy = probe.plain_copy(form, block, lambda weight: read(weight).to(device, torch.float32), False)
+                copy = probe.plain_copy(form, block, lambda weight: weight.detach().to(device, torch.float32), False)
                 for path, layer in block.named_modules():
                     if part := part_of(layer):
                         attach(copy.get_submodule(path), part)

@@ -59,14 +59,12 @@ def agreed_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any
 
 @contextmanager
 def _call(team: ops.Team, what: str, *arguments: Any) -> Iterator[None]:
-    def describe() -> str:
-        return lockstep.digest(
-            compat.map_tensors(lambda x: (*x.shape, str(x.dtype)) if _is_computed(x) else x, arguments)
-        )
+    def outline(x: Tensor) -> Any:
+        return (*x.shape, str(x.dtype)) if _is_computed(x) else x
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(team.call(what, describe))
+            stack.enter_context(team.call(what, lambda: lockstep.digest(compat.map_tensors(outline, arguments))))
         except InputError as error:
             raise InputError(f"{error} {SAME_SEED}") from None
         yield

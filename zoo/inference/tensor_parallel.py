@@ -44,8 +44,8 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
             model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
         described = _describe(model, stored)
     world.require_same(described)
-    if _goes_by_blocks(model, options["tp_plan"]):
-        _split_blocks(model, stored, world, team, options, inject)
+    if stored is None and _goes_by_blocks(model, options["tp_plan"]):
+        _split_blocks(model, world, team, options, inject)
         return model
     with undone_on_error(model):
         with world.together():
@@ -79,22 +79,9 @@ def _goes_by_blocks(model: Any, styles: dict[str, str] | None) -> bool:
 
 
 def _split_blocks(
-    model: Any,
-    stored: StoredWeights | None,
-    world: World,
-    team: ops.Team,
-    options: dict[str, Any],
-    inject: Callable[..., None],
+    model: Any, world: World, team: ops.Team, options: dict[str, Any], inject: Callable[..., None]
 ) -> None:
     """For a diffusion model or a pipeline. What has no chains stays whole, and is fused as on one rank."""
-    dtype, device = options["dtype"], world.device
-    names = {id(weight): name for name, weight in model.named_parameters()} if stored else {}
-
-    def read(weight: Tensor) -> Tensor:
-        return (
-            stored.read(names[id(weight)]).to(dtype or weight.dtype) if stored and weight.is_meta else weight.detach()
-        )
-
     with ExitStack() as undo:
         for part in parts_of(model).values():
             undo.enter_context(undone_on_error(part))
@@ -103,22 +90,22 @@ def _split_blocks(
                 raise InputError("zoo splits this model's attention and feed-forward layers. Leave tp_plan out.")
             _make_plain(model)
             splits = plan_blocks(model, team.size)
-            checks = [(split, split.results(read, device)) for split in splits if options["verify"]]
+            checks = [(split, split.results(world.device)) for split in splits if options["verify"]]
         # A hook or a processor keeps a layer whole.
         world.require_same(
             {f"the split layers of {x.path or 'the model'}": sorted(x.plan.parameters(x.model)) for x in splits}
         )
         with world.together():
             for split in splits:
-                _take_parts(split.model, split.plan, team, stored, dtype, world, is_local=True)
+                _take_parts(split.model, split.plan, team, None, None, world, is_local=True)
                 for chain in split.chains:
                     chain.shrink()
         with world.together(), team.call("init_inference", str):
-            found = [split.results(read, device) for split, _ in checks]
+            found = [split.results(world.device) for split, _ in checks]
         with world.together():
             for (split, expected), results in zip(checks, found, strict=True):
                 split.require_same(results, expected)
-            _inject_or_refuse(model, inject, None if stored else dtype, options["strict"])
+            _inject_or_refuse(model, inject, options["dtype"], options["strict"])
     for split in splits:
         fusion = vars(split.model)[FUSION]
         fusion.team = team
@@ -160,10 +147,9 @@ def _describe(model: Any, stored: StoredWeights | None) -> dict[str, Any]:
         for prefix, part in parts_of(model).items()
         for name, p in part.named_parameters(prefix)
     }
-    for prefix, part in parts_of(model).items():
-        if compat.is_from_diffusers(part, "ModelMixin"):
-            config: Any = part.config
-            described |= {join(prefix, "config", name): repr(config[name]) for name in config if name[0] != "_"}
+    for path, part, _ in splittable(model):
+        config: Any = part.config
+        described |= {join(path, "config", name): repr(config[name]) for name in config if name[0] != "_"}
     if isinstance(model, PreTrainedModel):
         described |= {f"config.{name}": repr(value) for name, value in model.config.to_dict().items() if name[0] != "_"}
         described["the attention implementation"] = compat.attention_implementation(model.config)
