@@ -8,20 +8,24 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-models test-full test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training notebooks
+.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training bench-diffusion notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
 	$(BIN)/zoo bench $(DEMO_MODEL)
 
 # Two parts at a time, as most of each is one compiler or one interpreter. Threads that wait must then not spin.
+QUICK := test-models lint test-cuda test-sanitized
 test: .venv/.extra-dev
-	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 lint test-models test-cuda test-sanitized
+	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 $(QUICK)
 
 test-models: .venv/.extra-dev
 	$(BIN)/pytest -q --ignore tests/cuda
 
-test-full: test test-oldest .venv/.extra-bench .venv/.extra-notebooks
+test-full: .venv/.extra-dev .venv/.extra-bench .venv/.extra-notebooks .venv-oldest/.zoo
+	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 ISA_COUNT=4 test-slow $(QUICK) test-oldest
+
+test-slow: .venv/.extra-dev .venv/.extra-bench .venv/.extra-notebooks
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -q -m slow
 
 lint: .venv/.extra-dev
@@ -37,9 +41,13 @@ format: .venv/.extra-dev
 	$(BIN)/clang-format -i $(FORMATTED)
 
 # The op tests again, on kernels built with AddressSanitizer and UndefinedBehaviorSanitizer.
+# `make test` takes the best instruction set that the machine has, and `make test-full` all of them.
+ISA_COUNT := 1
+ISA_TARGETS = from zoo.ops.cpu.library import usable_isas; print(*["zoo_cpu_" + isa for isa in usable_isas()[:$(ISA_COUNT)]])
 test-sanitized: .venv/.extra-dev
+	rm -f build/sanitized/*.so
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja -DZOO_SANITIZE=ON --log-level=WARNING
-	$(BIN)/cmake --build build/sanitized
+	$(BIN)/cmake --build build/sanitized --target $$($(BIN)/python -c '$(ISA_TARGETS)')
 	$(SANITIZED_PYTEST) --kernels build/sanitized tests/ops tests/graph
 
 # Needs no GPU: the CUDA source runs on the executor, and is compiled for real cards with NVRTC.
@@ -73,7 +81,10 @@ bench-parallel: .venv/.extra-bench
 bench-training: .venv/.extra-bench
 	$(BIN)/python benchmarks/training.py
 
-notebooks: .venv/.extra-notebooks
+bench-diffusion: .venv/.extra-diffusers
+	$(BIN)/python benchmarks/diffusion.py
+
+notebooks: .venv/.extra-notebooks .venv/.extra-diffusers
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 .venv/.zoo: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)

@@ -15,6 +15,7 @@ import diffusers
 import psutil
 import stable_diffusion as sd
 import torch
+import torch._inductor.config
 from results import Result, ratios
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -41,8 +42,9 @@ def decode(latents: int) -> Call:
 
 
 def compiled(model: Any) -> Any:
+    torch._inductor.config.freezing = True  # lets it pack the weights for oneDNN
     model = model.to(memory_format=torch.channels_last)
-    getattr(model, "decoder", model).compile(options={"freezing": True})  # lets it pack the weights for oneDNN
+    getattr(model, "decoder", model).compile()
     return model
 
 

@@ -32,16 +32,23 @@ def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if folder := config.getoption("--kernels"):
-        library.library_path = lambda isa: next(folder.resolve().glob(f"libzoo_cpu_{isa}.so"), None)
+        installed = library.library_path
+        library.library_path = lambda isa: next(folder.resolve().glob(f"libzoo_cpu_{isa}.so"), None) or installed(isa)
+
+
+def isas_to_test(config):
+    """With --kernels, only those that were built there."""
+    folder = config.getoption("--kernels")
+    isas = [isa for isa in library.usable_isas() if not folder or (folder / f"libzoo_cpu_{isa}.so").exists()]
+    assert isas and "portable" in library.usable_isas(), "the CPU kernels were not built"
+    return isas
 
 
 def pytest_generate_tests(metafunc):
-    if {"isa", "target"} & set(metafunc.fixturenames):
-        assert "portable" in library.usable_isas(), "the CPU kernels were not built"
     if "isa" in metafunc.fixturenames:
-        metafunc.parametrize("isa", library.usable_isas())
+        metafunc.parametrize("isa", isas_to_test(metafunc.config))
     if "target" in metafunc.fixturenames:
-        metafunc.parametrize("target", ["reference", *library.usable_isas()], indirect=True)
+        metafunc.parametrize("target", ["reference", *isas_to_test(metafunc.config)], indirect=True)
 
 
 @pytest.fixture

@@ -57,3 +57,9 @@ def test_the_training_benchmark_reports_every_target(tmp_path):
     steady().save_pretrained(tmp_path)
     output = run_python("benchmarks/training.py", tmp_path, "--rounds", "1", "--tokens", "8")
     assert len(re.findall(r"target [<>]=", output)) == 14
+
+
+@pytest.mark.slow
+def test_the_diffusion_benchmark_reports_its_targets():
+    arguments = "benchmarks/diffusion.py", "--only", "vae", "--small", "--latents", "8", "--rounds", "1"
+    assert len(re.findall(r"target [<>]=", run_python(*arguments))) == 2
