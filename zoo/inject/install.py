@@ -1,7 +1,6 @@
 """Injects a whole model, all or nothing, and reverts it."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from zoo.inject.blocks.entry import forget_recordings
 from zoo.inject.blocks.plan import BlockPlan, conv_weights
 from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
-from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of
+from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of, unfused_messages
 from zoo.inject.placement import place, unplace
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.watch import is_patched
@@ -112,12 +111,10 @@ def inject(
             _convert(part, dtype, device)
             part.eval().requires_grad_(False)
             prepared[name] = _prepare(part, record, device, graph, verify)
-        paths: dict[str, list[str]] = defaultdict(list)
+        skipped = {}
         for name, ready in prepared.items():
-            for path, reason in (ready.record.skipped | ready.waiting).items():
-                paths[reason].append(join(name, path) or type(model).__name__)
-        for reason, (first, *others) in paths.items():
-            message = f"zoo has left {first}{f' and {len(others)} more' if others else ''} unfused: {reason}."
+            skipped |= {join(name, path): reason for path, reason in (ready.record.skipped | ready.waiting).items()}
+        for message in unfused_messages(model, skipped).values():
             if strict:
                 raise UnsupportedError(f"{message} Pass strict=False to run it on its original code.")
             warnings.warn(message, ZooWarning, stacklevel=3)

@@ -1,5 +1,6 @@
 """Finds the transformers and diffusers models in a module, and a policy for each."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -70,6 +71,18 @@ def parts_of(model: Any) -> dict[str, nn.Module]:
     is_pipeline = not isinstance(model, type) and compat.is_from_diffusers(model, "DiffusionPipeline")
     components = model.components if is_pipeline else {}
     return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
+
+
+def unfused_messages(model: object, skipped: dict[str, str]) -> dict[str, str]:
+    """One for each reason, by the first path that has it."""
+    paths = defaultdict(list)
+    for path, reason in skipped.items():
+        paths[reason].append(path)
+    messages = {}
+    for reason, (first, *others) in paths.items():
+        more = f" and {len(others)} more" if others else ""
+        messages[first] = f"zoo has left {first or type(model).__name__}{more} unfused: {reason}."
+    return messages
 
 
 def _fused_by_blocks(module: nn.Module) -> type[BlockPolicy] | None:

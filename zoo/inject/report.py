@@ -102,7 +102,7 @@ def report(model: Any) -> Report:
             injected = True
         if (fusion := fusion_of(module)) and fusion not in fusions:  # a VAE's halves carry it too
             fusions.add(fusion)
-            describe_blocks(result, path, module)
+            _describe_blocks(result, path, module)
             injected = True
     if not injected:
         raise InputError("This model is not injected. Call zoo.init_inference(model) first.")
@@ -115,7 +115,7 @@ def _add(result: Report, path: str, found: Report) -> None:
     result.fallbacks = dict(Counter(result.fallbacks) + Counter(found.fallbacks))
 
 
-def describe_blocks(result: Report, path: str, model: nn.Module) -> None:
+def _describe_blocks(result: Report, path: str, model: nn.Module) -> None:
     fusion, found = fusion_of(model), survey(model)
     assert fusion is not None
     with fusion.lock:

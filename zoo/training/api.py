@@ -3,7 +3,6 @@
 import inspect
 import os
 import warnings
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning, unknown_keyword
 from zoo.inference.api import choose_world
 from zoo.inject.install import RECORD, TRAINING, revert
+from zoo.inject.match import unfused_messages
 from zoo.inject.report import Report
 from zoo.inject.undo import undone_on_error
 from zoo.ops.training import Kernels
@@ -150,12 +150,7 @@ def _fuse(
         return stored.read(names[id(parameter)]) if stored and parameter.is_meta else parameter.detach()
 
     plan = plan_fusion(model, training, dtype, world, read if verify else None)
-    paths = defaultdict(list)
-    for path, reason in plan.skipped.items():
-        paths[reason].append(path)
-    for reason, (path, *others) in paths.items():
-        more = f" and {len(others)} more" if others else ""
-        message = f"zoo has left {path or type(model).__name__}{more} unfused: {reason}."
+    for path, message in unfused_messages(model, plan.skipped).items():
         if strict:
             raise UnsupportedError(f"{message} Pass strict=False to train it on its original code.")
         if world.rank == 0 and path in plan.refused:

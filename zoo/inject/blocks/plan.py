@@ -93,11 +93,11 @@ def _survey(
             if not _takes_same_arguments(block.form, module):
                 raise UnsupportedError(f"{block.form.block} takes other arguments in this release")
             form, reader = block.read(module)
-            if dtype and device:  # also a block that reads no weight, as its layers all have adapters
+            weight = next(iter(reader.weights), None)  # none if its layers all have adapters
+            if dtype and device:
                 block.fusion.prove(block, module, dtype, device, read)
-            for weight in reader.weights[:1]:
-                if device or not weight.is_meta:
-                    block.fusion.prove(block, module, dtype or weight.dtype, device or weight.device, read)
+            elif weight is not None and not weight.is_meta:
+                block.fusion.prove(block, module, weight.dtype, weight.device)
         except UnsupportedError as error:
             result.skipped[path] = str(error)
         else:

@@ -12,7 +12,7 @@ from zoo.ops.diffusion.native import NativeOps
 from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.state import check_tensor
 from zoo.ops.training.cpu import CpuKernels
-from zoo.ops.training.native import type_of
+from zoo.ops.training.native import needs_grad, type_of
 from zoo.ops.training.operands import require_memory
 
 
@@ -21,7 +21,7 @@ def attend(
 ) -> Tensor:
     kernels, dtype = cast(CpuKernels, ops.kernels), query.dtype
     _check(kernels.device, query, key, value, bias, causal)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (query, key, value, bias)):
+    if needs_grad(query, key, value, bias):
         # torch is ten times slower in a half type for which the processor has no arithmetic.
         wide = dtype if dtype in kernels.library_dtypes else torch.float32
         return _by_library(ops, query.to(wide), key.to(wide), value.to(wide), scale, bias, causal).to(dtype)

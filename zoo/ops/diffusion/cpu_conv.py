@@ -16,7 +16,7 @@ from zoo.ops.cpu.memory import on_huge_pages
 from zoo.ops.diffusion.operands import Conv
 from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.training.cpu import CpuKernels
-from zoo.ops.training.native import type_of
+from zoo.ops.training.native import needs_grad, type_of
 from zoo.ops.training.operands import require_memory
 from zoo.ops.weights import Linear
 
@@ -32,7 +32,7 @@ def convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None) -> T
     if _is_for_torch(ops.kernels, x, shape):
         with torch.autocast("cpu", enabled=False):
             return DiffusionOps.conv(ops, x, conv, residual)
-    if _needs_grad(x, conv.weight, conv.bias, residual):
+    if needs_grad(x, conv.weight, conv.bias, residual):
         return _Convolve.apply(ops.kernels, conv, x, conv.weight, conv.bias, residual)
     return _convolve(ops.kernels, x, conv, residual, shape)
 
@@ -46,7 +46,7 @@ def multiply(ops: "CpuOps", x: Tensor, linear: Linear, residual: Tensor | None) 
     if _is_for_torch(ops.kernels, x, shape):
         with torch.autocast("cpu", enabled=False):
             return DiffusionOps.linear(ops, x, linear, residual)
-    if _needs_grad(x, weight, bias, residual):
+    if needs_grad(x, weight, bias, residual):
         return _Multiply.apply(ops.kernels, x, weight, bias, residual)
     return _multiply(ops.kernels, x, weight, bias, residual)
 
@@ -86,10 +86,6 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
 
 def _is_for_torch(kernels: CpuKernels, x: Tensor, shape: tuple[int, ...]) -> bool:
     return kernels.backend.library_multiplies(math.prod(shape[:-1]), x.dtype)
-
-
-def _needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _convolve(kernels: CpuKernels, x: Tensor, conv: Conv, residual: Tensor | None, shape: tuple[int, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from zoo.ops.diffusion.operands import GroupNorm
 from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.state import check_tensor
 from zoo.ops.training import Branch
-from zoo.ops.training.native import NativeKernels, needs_grad, type_of
+from zoo.ops.training.native import NativeKernels, densely, needs_grad, type_of
 from zoo.ops.training.operands import require_memory
 
 
@@ -34,7 +34,7 @@ class NativeOps(DiffusionOps):
             return product
         if not product.ndim or not product.numel():
             return super().bias_residual(branch, residual)
-        tensors = product.contiguous(), _dense(bias), _dense(residual)
+        tensors = product.contiguous(), densely(bias), densely(residual)
         return _BiasResidual.apply(self, *tensors) if needs_grad(*tensors) else _add(self, *tensors)
 
     def group_norm(self, branch: Branch, norm: GroupNorm, shift: Tensor | None = None, silu: bool = False) -> Tensor:
@@ -44,7 +44,7 @@ class NativeOps(DiffusionOps):
         if not x.numel():
             return super().group_norm(branch, norm, shift, silu)
         shift = shift if shift is None or shift.stride()[1:] == (1,) else shift.contiguous()
-        tensors = x.contiguous(), _dense(branch.bias), shift, _dense(norm.weight), _dense(norm.bias)
+        tensors = x.contiguous(), densely(branch.bias), shift, densely(norm.weight), densely(norm.bias)
         if needs_grad(*tensors):
             return _GroupNorm.apply(self, norm.groups, norm.eps, silu, *tensors)
         return _normalize(self, norm.groups, norm.eps, silu, *tensors)[0]
@@ -89,10 +89,6 @@ class NativeOps(DiffusionOps):
         runs = torch.tensor(list(zip(addresses, sizes, firsts, strict=True)), dtype=torch.int64, device="cpu")
         device = self.kernels.device
         return (runs if device.type == "cpu" else runs.pin_memory().to(device, non_blocking=True)), chunks
-
-
-def _dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
 
 
 def _add(ops: NativeOps, product: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:

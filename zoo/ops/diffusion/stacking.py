@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from zoo.ops.training.native import needs_grad
 from zoo.ops.weights import Linear
 
 WHOLE = "_zoo_whole"  # on the first weight's storage, so that it goes when that weight moves
@@ -36,7 +37,7 @@ def whole_of(weights: Sequence[Tensor]) -> Tensor | None:
 def stacked(linears: Sequence[Linear]) -> Linear | None:
     """One layer that gives the features of all, if they are stacked and need no gradient."""
     weights, biases = [x.weight for x in linears], [x.bias for x in linears if x.bias is not None]
-    if len(biases) not in (0, len(linears)) or (torch.is_grad_enabled() and any(x.requires_grad for x in weights)):
+    if len(biases) not in (0, len(linears)) or needs_grad(*weights):
         return None
     whole = whole_of(weights)
     return None if whole is None else Linear(whole, torch.cat(biases) if biases else None)

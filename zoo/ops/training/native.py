@@ -34,7 +34,7 @@ class NativeKernels(Kernels):
             return super().residual_norm(residual, branch, dropout, norm, dtype)
         product, bias = (None, None) if branch is None else (branch.product, branch.bias)
         weights = (None, None) if norm is None else (norm.weight, norm.bias)
-        tensors = [_dense(x) for x in (residual, product, bias, *weights)]
+        tensors = [densely(x) for x in (residual, product, bias, *weights)]
         run = _ResidualNorm.apply if needs_grad(*tensors) else _ResidualNorm.run
         total, out = run(self, dropout, norm, dtype, *tensors)
         return total, total if out is None else out
@@ -42,7 +42,7 @@ class NativeKernels(Kernels):
     def activate(self, up: Branch, gate: Branch | None, activation: Activation) -> Tensor:
         tensors = up.product, up.bias, *((None, None) if gate is None else (gate.product, gate.bias))
         run = _Activate.apply if needs_grad(*tensors) else _Activate.run
-        return run(self, activation, *map(_dense, tensors))
+        return run(self, activation, *map(densely, tensors))
 
     def rope(self, heads: Tensor, table: Tensor) -> Tensor:
         return _Rope.apply(self, heads, table)
@@ -129,7 +129,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def _dense(x: Tensor | None) -> Tensor | None:
+def densely(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
@@ -184,7 +184,7 @@ class _ResidualNorm(Function):
     def backward(ctx: Any, sum_grad: Any, out_grad: Any) -> tuple[Tensor | None, ...]:
         if sum_grad is None and out_grad is None:
             return (None,) * 9
-        kernels, sum_grad, out_grad = ctx.kernels, _dense(sum_grad), _dense(out_grad)
+        kernels, sum_grad, out_grad = ctx.kernels, densely(sum_grad), densely(out_grad)
         of_residual, of_branch, of_bias, of_weight, of_norm_bias = ctx.needs_input_grad[4:]
         args = abi.ResidualNormGradArgs(op=abi.OP_RESIDUAL_NORM_GRAD, dropout=ctx.dropout.packed())
         x, weight = (sum_grad, None) if out_grad is None else ctx.saved_tensors
