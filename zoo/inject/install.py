@@ -111,7 +111,7 @@ def inject(
             _convert(part, dtype, device)
             part.eval().requires_grad_(False)
             prepared[name] = _prepare(part, record, device, graph, verify)
-        skipped = {}
+        skipped: dict[str, str] = {}
         for name, ready in prepared.items():
             skipped |= {join(name, path): reason for path, reason in (ready.record.skipped | ready.waiting).items()}
         for message in unfused_messages(model, skipped).values():
