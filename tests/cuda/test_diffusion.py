@@ -408,6 +408,14 @@ def test_offloading_frees_the_graphs(light, small, offload):
     assert (graph(), light.captures, zoo.report(model).graph) == (None, 1, False)
 
 
+def test_an_offloaded_vae_gets_no_graphs(light):
+    plain, model = light.pair("vae")
+    accelerate.cpu_offload_with_hook(model, light.device)
+    model.to(light.device)  # the hook's own move, which it skips where that device is the CPU
+    light.compare(plain, model, "vae")
+    assert (light.captures, zoo.report(model).graph) == (0, False)
+
+
 def test_a_cast_frees_the_old_weights_and_revert_leaves_nothing(light, small):
     plain, model = small
     light.compare(plain, model)

@@ -77,7 +77,7 @@ def test_graphs_share_a_pool_until_a_capture_breaks(monkeypatch):
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     gpu = object.__new__(Gpu)
-    vars(gpu).update(device="cpu", _anchors=[], _replaying=threading.Lock(), _replay_stream=None)
+    vars(gpu).update(device="cpu", _anchor=None, _replaying=threading.Lock(), _replay_stream=None)
 
     collecting = []
     gpu.capture(lambda: collecting.append(gc.isenabled()))()
@@ -86,7 +86,7 @@ def test_graphs_share_a_pool_until_a_capture_breaks(monkeypatch):
     gpu.capture(list)
     assert (collecting, gc.isenabled()) == ([False], True)
 
-    first, second = (anchor.pool() for anchor in gpu._anchors)
     captures = fakes["graph"].call_args_list
+    first, second = captures[0].args[0].pool(), gpu._anchor.pool()
     assert [call.kwargs["pool"] for call in captures] == [None, first, first, None, second]
     assert [call.args[0].replay.call_count for call in captures] == [0, 1, 0, 0, 0]

@@ -12,6 +12,7 @@ import torch
 from accelerate import cpu_offload
 from accelerate.utils.other import clean_state_dict_for_safetensors
 from diffusers.models.resnet import ResnetBlock2D
+from peft import LoraConfig
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -20,6 +21,7 @@ from tests.diffusion import assert_fused, assert_same, inputs_for, pair, tiny
 from zoo.containers.blocks import FeedForward, ResnetContainer
 from zoo.errors import UnsupportedError, ZooWarning
 from zoo.ops.diffusion.cpu import CpuOps
+from zoo.ops.diffusion.stacking import is_stacked
 
 INPUTS = inputs_for("unet")
 RESNET = "down_blocks.0.resnets.0"
@@ -70,6 +72,10 @@ CHANGES = {
     "an edit": (lambda unet: unet.get_submodule(f"{BLOCK}.attn2.to_v").weight.data.neg_(), None),
     "new memory": (lambda unet: setattr(unet.get_submodule(f"{BLOCK}.attn1.to_k").weight, "data", torch.eye(16)), None),
     "other weights": (lambda unet: unet.load_state_dict(tiny("unet", seed=4).state_dict()), None),
+    "a number for a stride": (
+        lambda unet: setattr(unet.conv_out, "stride", 1) or unet.conv_out.weight.data.neg_(),
+        "there is no fused form of this stride or padding",
+    ),
     "circular padding": (tile_seamlessly, "there is no fused form of circular padding"),
 }
 
@@ -149,6 +155,28 @@ def test_there_is_one_copy_of_the_weights_and_savers_keep_them_all():
     assert sum(p.untyped_storage().nbytes() for p in fused.parameters()) == sum(p.nbytes for p in plain.parameters())
     state = safetensors.torch.load(safetensors.torch.save(clean_state_dict_for_safetensors(fused.state_dict())))
     torch.testing.assert_close(state, dict(plain.state_dict()), rtol=0, atol=0)
+
+
+def test_revert_gives_each_weight_its_own_memory():
+    clip = zoo.init_inference(tiny("clip"))
+    assert any(map(is_stacked, clip.parameters()))
+    assert not any(map(is_stacked, zoo.revert(clip).parameters()))
+
+
+def test_an_adapter_on_convolutions_stays_contiguous(tmp_path):
+    plain = tiny("unet")
+    plain.add_adapter(LoraConfig(r=2, target_modules=["conv1"], use_dora=True, init_lora_weights=False))
+    fused = zoo.init_inference(copy.deepcopy(plain))
+    assert_same(fused(**INPUTS), plain.eval().requires_grad_(False)(**INPUTS))
+    fused.save_lora_adapter(tmp_path)
+    assert safetensors.torch.load_file(tmp_path / "pytorch_lora_weights.safetensors")
+
+
+def test_a_replaced_attention_survives_a_cast():
+    clip = zoo.init_inference(tiny("clip"))
+    path = next(path for path, _ in clip.named_modules() if path.endswith("self_attn"))
+    clip.set_submodule(path, nn.Identity())
+    assert list(zoo.report(clip.half()).skipped) == [path.removesuffix(".self_attn")]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -72,9 +72,11 @@ class CallGraph:
             self._counts, after = tally.fallbacks - before, tally.fallbacks.copy()
             try:
                 with as_graph_error(team):
+                    others, expected = self._rehearse(run)  # first, or it needs room beside the graph's memory
+                with as_graph_error(team):
                     self._capture(run, result, backend)
                 with as_graph_error(team):
-                    self._check(run)
+                    self._check(others, expected)
             except GraphError as error:
                 return result, GraphError(str(error))  # without the frames, which hold the model
             finally:
@@ -104,10 +106,18 @@ class CallGraph:
 
         self._graph = backend.gpu.capture(run_into_result)
 
-    def _check(self, run: Callable[[], Any]) -> None:
-        self._load(list(map(_other_values, self._inputs)))
+    def _rehearse(self, run: Callable[[], Any]) -> tuple[list[Tensor], list[Tensor]]:
+        """Other inputs than the capture will see, and their results."""
+        own, others = [buffer.clone() for buffer in self._inputs], list(map(_other_values, self._inputs))
+        self._load(others)
+        results = [tensor.clone() for tensor in compat.tensors_in(run())]
+        self._load(own)
+        return others, results
+
+    def _check(self, inputs: list[Tensor], expected: list[Tensor]) -> None:
+        self._load(inputs)
         self._graph()
-        if not all(map(is_close, compat.tensors_in(self._result), compat.tensors_in(run()))):
+        if not all(map(is_close, compat.tensors_in(self._result), expected)):
             raise GraphError("the first replay differs from an eager call")
 
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
 from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
-from zoo.ops.diffusion.stacking import stack_into, whole_of
+from zoo.ops.diffusion.stacking import is_stacked, stack_into, whole_of
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -61,10 +61,13 @@ def allocate(module: nn.Module, device: torch.device) -> None:
 
 
 def unplace(module: nn.Module, channels_last: Iterable[Tensor] = ()) -> None:
+    """Contiguous again, and in whole storages, as CUDA shares no part of one with another process."""
     last = set(map(id, channels_last))
     for parameter, transposed in _parameters(module):
-        if transposed or id(parameter) in last:
-            with torch.inference_mode(parameter.is_inference()):
+        with torch.inference_mode(parameter.is_inference()):
+            if is_stacked(parameter):
+                parameter.data = parameter.data.clone()
+            elif transposed or id(parameter) in last:
                 parameter.data = parameter.data.contiguous()
 
 

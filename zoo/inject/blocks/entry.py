@@ -62,7 +62,8 @@ def is_replayed(model: nn.Module) -> bool:
 
 
 def _wants_graphs(fusion: Fusion, entry: nn.Module) -> bool:
-    if not fusion.graph or fusion.trains or (weight := next(entry.parameters(), None)) is None or weight.is_meta:
+    weight = next(entry.parameters(), None)
+    if not fusion.graph or fusion.trains or fusion.is_offloaded or weight is None or weight.is_meta:
         return False
     return isinstance(fusion.backend_on(weight.device), CudaBackend)
 

@@ -3,13 +3,15 @@
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from zoo import compat
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks.entry import entry_forward, forget_recordings
 from zoo.inject.blocks.forward import block_forward
@@ -108,24 +110,30 @@ def _survey(
 
 def replacing_apply(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """After a cast or a move, the weights are laid out again, and no recording holds on to the old ones."""
-    if fusion_of(model) is None:
+    if (fusion := fusion_of(model)) is None:
         return original(model, *args, **kwargs)
     forget_recordings(model)
+    fusion.is_offloaded = compat.is_offloaded(model)
     result = original(model, *args, **kwargs)
     place_blocks(model, huge_pages=False)
     return result
 
 
 def place_blocks(model: nn.Module, huge_pages: bool) -> None:
-    stacks = [layers for module, block in _blocks(model) for layers in block.form.stacks(module) if all(layers)]
+    stacks: list[Sequence[nn.Module]] = []
+    for module, block in _blocks(model):
+        with suppress(AttributeError):  # a part was replaced
+            stacks += filter(all, block.form.stacks(module))
     weights = [[getattr(base_layer(layer), "weight", None) for layer in layers] for layers in stacks]
-    place(model, huge_pages, channels_last=conv_weights(model), stacks=weights)
+    # Adapters view and save their weights as if those were contiguous.
+    adapted = {inner for module in model.modules() if base_layer(module) is not module for inner in module.modules()}
+    place(model, huge_pages, channels_last=conv_weights(model, outside=adapted), stacks=weights)
 
 
-def conv_weights(model: nn.Module) -> list[Tensor]:
-    """Those that zoo lays out with the channels last."""
+def conv_weights(model: nn.Module, outside: Container[nn.Module] = ()) -> list[Tensor]:
+    """Those that zoo may lay out with the channels last."""
     convs = (module for module, block in _blocks(model) if isinstance(module, nn.Conv2d) and not block.fusion.trains)
-    return [conv.weight for conv in convs if conv.weight.dtype in DTYPES]
+    return [conv.weight for conv in convs if conv not in outside and conv.weight.dtype in DTYPES]
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Block]]:

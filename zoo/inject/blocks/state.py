@@ -31,6 +31,7 @@ class Fusion:
     ) -> None:
         self.policy, self.graph, self.verify, self.trains = policy, graph, verify, trains
         self.team = team  # the ranks that the model is split over
+        self.is_offloaded = False  # as of its last move. A VAE's halves cannot see the hook on the whole
         self.fallbacks: Counter[str] = Counter()
         self.lock = threading.RLock()
         self.backends: dict[torch.device, ops.Backend] = {}

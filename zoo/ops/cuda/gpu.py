@@ -42,7 +42,7 @@ class Gpu:
         # The primary context is torch's. A new thread may not have it current yet, so each call pushes it.
         self._context = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", device.index))
         self._functions: dict[Kernel, Any] = {}
-        self._anchors: list[torch.cuda.CUDAGraph] = []
+        self._anchor: torch.cuda.CUDAGraph | None = None
         self._replaying, self._replay_stream = threading.Lock(), None
 
     def launch(self, launch: Launch, args: ctypes.Structure) -> None:
@@ -60,12 +60,12 @@ class Gpu:
     def capture(self, function: Callable[[], object]) -> Callable[[], None]:
         """Records what `function` launches, without running it, and returns a call that replays that."""
         with _capturing, torch.cuda.device(self.device), _without_collection():
-            if not self._anchors:
-                self._start_pool()
+            anchor = self._anchor or self._start_pool()
             try:
-                graph = self._record(function, self._anchors[-1].pool())
+                graph = self._record(function, anchor.pool())
             except BaseException:
                 # A broken capture spoils its pool, and leaves torch's CUDA generator locked until one succeeds.
+                # The old pool then goes with its last graph, which matters if the capture ran out of memory.
                 self._start_pool()
                 raise
 
@@ -95,10 +95,11 @@ class Gpu:
 
         return wait
 
-    def _start_pool(self) -> None:
-        """A pool dies with its last graph, and cuBLAS keeps a workspace in it, so a tiny graph holds it for good."""
+    def _start_pool(self) -> torch.cuda.CUDAGraph:
+        """A pool dies with its last graph, and cuBLAS keeps a workspace in it, so a tiny graph holds it."""
         self._capture_stream, scratch = torch.cuda.Stream(self.device), torch.empty(1, device=self.device)
-        self._anchors.append(self._record(scratch.zero_, pool=None))  # never replayed
+        self._anchor = self._record(scratch.zero_, pool=None)  # never replayed
+        return self._anchor
 
     def _record(self, function: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -9,6 +9,7 @@ from zoo.ops.training.native import needs_grad
 from zoo.ops.weights import Linear
 
 WHOLE = "_zoo_whole"  # on the first weight's storage, so that it goes when that weight moves
+PART = "_zoo_part"  # on each weight's storage
 
 
 def stack_into(whole: Tensor, weights: Sequence[Tensor]) -> None:
@@ -17,8 +18,13 @@ def stack_into(whole: Tensor, weights: Sequence[Tensor]) -> None:
     for weight in weights:
         memory = whole.untyped_storage()[start : start + weight.nbytes]
         weight.data = whole.new_empty(0).set_(memory).view(weight.shape).copy_(weight.data)
+        setattr(weight.untyped_storage(), PART, True)
         start += weight.nbytes
     setattr(weights[0].untyped_storage(), WHOLE, whole)
+
+
+def is_stacked(weight: Tensor) -> bool:
+    return hasattr(weight.untyped_storage(), PART)
 
 
 def whole_of(weights: Sequence[Tensor]) -> Tensor | None:

@@ -59,7 +59,9 @@ class BlockReader:
         weight, bias = self._weight_and_bias(module)
         self.require(module.padding_mode == "zeros", f"{module.padding_mode} padding")
         self.require(module.groups == 1 and module.dilation == (1, 1), "a grouped or dilated convolution")
-        is_square = all(len(set(pair)) == 1 for pair in (weight.shape[2:], module.stride, module.padding))
+        pairs = weight.shape[2:], module.stride, module.padding
+        self.require(all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs), "this stride or padding")
+        is_square = all(first == second for first, second in pairs)
         self.require(is_square, "a convolution that differs between its axes")
         return ConvContainer(Conv(weight, bias, module.stride[0], tuple(module.padding)))
 

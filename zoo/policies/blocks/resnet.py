@@ -67,7 +67,8 @@ class UpsampleForm(Form):
 
     @staticmethod
     def example(block: Any, noise: Noise) -> dict[str, Any]:
-        return {"hidden_states": noise(2, block.channels, 2, 3)}
+        is_on_gpu = noise(1).is_cuda  # which folds the upsample into the convolution only for a large image
+        return {"hidden_states": noise(2, block.channels, *((16, 33) if is_on_gpu else (2, 3)))}
 
 
 class DownsampleForm(Form):
