@@ -32,27 +32,30 @@ def join(*paths: str) -> str:
     return ".".join(filter(None, paths))
 
 
-def find_matches(module: nn.Module, skipped: dict[str, str], path: str = "", nested: bool = False) -> Iterator[Match]:
-    """The decoders. Notes in `skipped` each model that no policy serves."""
+def find_matches(
+    module: nn.Module, skipped: dict[str, str], path: str = "", nested: bool = False, noted: bool = False
+) -> Iterator[Match]:
+    """The decoders. Notes in `skipped` each model that no policy serves, unless it lies in one that is `noted`."""
     if _fused_by_blocks(module):
         return
     if compat.is_from_diffusers(module, "ModelMixin"):
-        if not nested and not any(find_block_models(module)):
+        if not noted and not any(find_block_models(module)):
             skipped[path] = f"no policy knows the class {type(module).__name__}"
-        nested = True
+        nested = noted = True
     elif isinstance(module, PreTrainedModel):
         policy = policy_for(module.config.model_type)
         if policy is None:
-            if not nested:
-                skipped[path] = f"no policy knows the model type {module.config.model_type!r}"
+            if not noted and not _only_joins_models(module):
+                skipped[path], noted = f"no policy knows the model type {module.config.model_type!r}", True
         elif (backbone_path := _find_backbone(module, policy)) is not None:
             yield Match(module, path, backbone_path, policy, nested)
             return
         else:
             skipped[path] = f"{policy.__name__} found no module with {policy.blocks!r} and {policy.stack.tokens!r}"
+            noted = True
         nested = True
     for name, child in module.named_children():
-        yield from find_matches(child, skipped, join(path, name), nested)
+        yield from find_matches(child, skipped, join(path, name), nested, noted)
 
 
 def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:
@@ -88,6 +91,16 @@ def unfused_messages(model: object, skipped: dict[str, str]) -> dict[str, str]:
 def _fused_by_blocks(module: nn.Module) -> type[BlockPolicy] | None:
     is_registered = isinstance(module, PreTrainedModel) and policy_for(module.config.model_type)
     return None if is_registered else block_policy_for(module)
+
+
+def _only_joins_models(model: nn.Module) -> bool:
+    """Whether it just puts heads and projections around other models, of which a policy serves at least one."""
+    inner = [module for module in list(model.modules())[1:] if isinstance(module, PreTrainedModel)]
+    served = [module for module in inner if policy_for(module.config.model_type) or block_policy_for(module)]
+    own = (module for _, module in model.named_modules(memo=set(inner)))
+    blocks = (member for module in own if isinstance(module, nn.ModuleList) for member in module)
+    has_blocks = any(block is not None and any(block.children()) for block in blocks)
+    return bool(served) and not has_blocks
 
 
 def _find_backbone(root: nn.Module, policy: type[DecoderPolicy]) -> str | None:
