@@ -1,6 +1,8 @@
 """The arguments of a call, parted into the tensors and all the rest."""
 
-from collections.abc import Hashable, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,3 +52,13 @@ def _form_of(value: Any, device: torch.device, tensors: list[Tensor]) -> Hashabl
         if not value.is_nested:
             return value.dtype, value.shape, value.stride()
     raise _Opaque
+
+
+@functools.cache
+def positional_names(method: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(positional_names(method), args, strict=False)) | kwargs

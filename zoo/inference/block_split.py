@@ -1,10 +1,12 @@
 """Plans the split of a model that is fused block by block, and checks it against the whole blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from zoo import compat
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks import probe
 from zoo.inject.blocks.kinds import class_kind, kind_of
@@ -15,7 +17,9 @@ from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import Chain
 from zoo.policies.sharding import ShardPlan
 
-FUSE_LORA = "Call fuse_lora() and unload_lora_weights() before init_inference, or use tp_size=1."
+FUSE_LORA = (
+    "Call fuse_lora() and unload_lora_weights(), or PEFT's merge_and_unload(), before init_inference, or use tp_size=1."
+)
 
 
 @dataclass
@@ -24,16 +28,17 @@ class BlockSplit:
 
     path: str
     model: nn.Module
+    policy: type[BlockPolicy]
     plan: ShardPlan
     chains: list[Chain] = field(default_factory=list)
     samples: dict[object, tuple[type[Form], nn.Module]] = field(default_factory=dict)  # a block of each kind
 
-    def results(self, device: torch.device) -> list[Tensor]:
+    def results(self, device: torch.device, read: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
         """What the samples' original code gives in float32, whole or split as they are now."""
         results = []
         for form, block in self.samples.values():
             with probe.own_modes(device, gradients=False):
-                copy = probe.plain_copy(form, block, lambda weight: weight.detach().to(device, torch.float32), False)
+                copy = probe.plain_copy(form, block, lambda weight: read(weight).to(device, torch.float32), False)
                 for path, layer in block.named_modules():
                     if part := part_of(layer):
                         attach(copy.get_submodule(path), part)
@@ -50,8 +55,11 @@ class BlockSplit:
 
 
 def splittable(model: object) -> list[tuple[str, nn.Module, type[BlockPolicy]]]:
-    found = (each for name, part in parts_of(model).items() for each in find_block_models(part, name))
-    return [(path, module, policy) for path, module, policy in found if policy.splits]
+    """Beside a diffusion model, an encoder has too little to do."""
+    found = [each for name, part in parts_of(model).items() for each in find_block_models(part, name)]
+    of_diffusers = [each for each in found if compat.is_from_diffusers(each[1], "ModelMixin")]
+    chosen = of_diffusers if of_diffusers or not isinstance(model, nn.Module) else found
+    return [(path, module, policy) for path, module, policy in chosen if policy.splits]
 
 
 def plan_blocks(model: object, size: int) -> list[BlockSplit]:
@@ -59,13 +67,15 @@ def plan_blocks(model: object, size: int) -> list[BlockSplit]:
     if not splits:
         raise UnsupportedError(
             f"This {type(model).__name__} has nothing to split over {size} ranks: zoo splits the feed-forward layers "
-            f"of UNets and ControlNets, and their attentions with at least {size} heads. Use tp_size=1."
+            f"of encoders, UNets and ControlNets, and their attentions with at least {size} heads. Use tp_size=1."
         )
     return splits
 
 
 def _plan(path: str, model: nn.Module, policy: type[BlockPolicy], size: int) -> BlockSplit:
-    split, forms = BlockSplit(path, model, ShardPlan(size)), {form.block: form for form in policy.forms}
+    split, forms = BlockSplit(path, model, policy, ShardPlan(size)), {form.block: form for form in policy.forms}
+    if refusal := policy.refusal(model):
+        raise UnsupportedError(f"zoo cannot split {path or type(model).__name__}: {refusal}. Pass a tp_plan.")
     for name, module in model.named_modules():
         if "base_layer" in module._modules:
             raise UnsupportedError(f"An adapter wraps {join(path, name)}, so the model cannot be split. {FUSE_LORA}")

@@ -1,4 +1,4 @@
-"""The methods that keep the ranks of a split diffusion model, and of its pipeline, in step."""
+"""The methods that keep the ranks in step for a model that is split block by block, and for a pipeline."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from zoo import compat, ops
 from zoo.errors import InputError, UnsupportedError, unknown_keyword
@@ -15,7 +16,7 @@ from zoo.inference import lockstep
 from zoo.inference.block_split import FUSE_LORA, BlockSplit, splittable
 from zoo.inject.swap import Override, extend
 from zoo.parallel import failures, join_world
-from zoo.parallel.layers import total
+from zoo.parallel.layers import part_of, total
 
 WEIGHT_NAMES = "_zoo_weight_names"  # on a split model, for each module that holds a chain
 MID_CALL = "_zoo_mid_call"  # on an error that has left the other ranks in a sum
@@ -25,6 +26,7 @@ LOAD_FIRST = "Load an IP-Adapter, or any processor with weights, before init_inf
 REFUSALS = {
     "load_lora_adapter": FUSE_LORA,
     "add_adapter": FUSE_LORA,
+    "load_adapter": FUSE_LORA,
     "load_attn_procs": FUSE_LORA,
     "_load_ip_adapter_weights": LOAD_FIRST,
     "fuse_qkv_projections": "zoo has stacked these projections already.",
@@ -40,6 +42,18 @@ def keep_in_step(model: Any, splits: list[BlockSplit], team: ops.Team) -> None:
         names = {chain.module: _weight_names(chain.module) for chain in split.chains}
         vars(split.model).update({lockstep.TEAM: team, WEIGHT_NAMES: names})
         extend(split.model, tuple(pair for pair in MODEL_OVERRIDES if hasattr(type(split.model), pair[0])))
+        if not isinstance(split.model, PreTrainedModel):
+            extend(split.model, (("forward", agreed_forward),))
+            continue
+        for entry in map(split.model.get_submodule, split.policy.entries):
+            own = {module: found for module, found in names.items() if module in set(entry.modules())}
+            vars(entry).update({lockstep.TEAM: team, WEIGHT_NAMES: own})
+            extend(entry, (("forward", adapterless_forward), ("forward", lockstep.agreed_forward)))
+    for holder in model.modules() if isinstance(model, nn.Module) else ():
+        is_outer = isinstance(holder, PreTrainedModel) and lockstep.TEAM not in vars(holder)
+        if is_outer and any(map(part_of, holder.modules())):
+            vars(holder)[lockstep.TEAM] = team
+            extend(holder, (("save_pretrained", lockstep.gathering_save),))
     if not isinstance(model, nn.Module):
         extend(model, (("__call__", agreed_pipeline), ("save_pretrained", saving_pipeline)))
 
@@ -55,6 +69,11 @@ def agreed_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any
         except Exception as error:
             setattr(error, MID_CALL, True)
             raise
+
+
+def adapterless_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _require_no_adapter(model)
+    return original(model, *args, **kwargs)
 
 
 @contextmanager
@@ -177,7 +196,6 @@ def saving_pipeline(original: Callable[..., Any], pipeline: Any, /, save_directo
 
 
 MODEL_OVERRIDES: tuple[Override, ...] = (
-    ("forward", agreed_forward),
     ("save_pretrained", saving_model),
     *itertools.starmap(_refusal, REFUSALS.items()),
 )

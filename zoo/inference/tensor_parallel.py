@@ -44,8 +44,8 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
             model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
         described = _describe(model, stored)
     world.require_same(described)
-    if stored is None and _goes_by_blocks(model, options["tp_plan"]):
-        _split_blocks(model, world, team, options, inject)
+    if _goes_by_blocks(model, options["tp_plan"]):
+        _split_blocks(model, stored, world, team, options, inject)
         return model
     with undone_on_error(model):
         with world.together():
@@ -75,13 +75,26 @@ def _goes_by_blocks(model: Any, styles: dict[str, str] | None) -> bool:
         return True
     if compat.is_from_diffusers(model, "ModelMixin"):
         return styles is None or bool(splittable(model))
-    return styles is None and bool(splittable(model)) and not any(find_matches(model, {}))
+    configs = (module.config for module in model.modules() if isinstance(module, PreTrainedModel))
+    has_other_plan = any(find_matches(model, {})) or any(config.base_model_tp_plan for config in configs)
+    return styles is None and bool(splittable(model)) and not has_other_plan
 
 
 def _split_blocks(
-    model: Any, world: World, team: ops.Team, options: dict[str, Any], inject: Callable[..., None]
+    model: Any,
+    stored: StoredWeights | None,
+    world: World,
+    team: ops.Team,
+    options: dict[str, Any],
+    inject: Callable[..., None],
 ) -> None:
-    """For a diffusion model or a pipeline. What has no chains stays whole, and is fused as on one rank."""
+    """For an encoder, a diffusion model or a pipeline. What has no chains stays whole, and is fused as on one rank."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()} if stored else {}
+
+    def read(weight: Tensor) -> Tensor:
+        return stored.read(names[id(weight)]).to(dtype or weight.dtype) if stored else weight.detach()
+
+    dtype = options["dtype"]
     with ExitStack() as undo:
         for part in parts_of(model).values():
             undo.enter_context(undone_on_error(part))
@@ -90,14 +103,18 @@ def _split_blocks(
                 raise InputError("zoo splits this model's attention and feed-forward layers. Leave tp_plan out.")
             _make_plain(model)
             splits = plan_blocks(model, team.size)
-            checks = [(split, split.results(world.device)) for split in splits if options["verify"]]
+            checks = [(split, split.results(world.device, read)) for split in splits if options["verify"]]
         # A hook or a processor keeps a layer whole.
         world.require_same(
             {f"the split layers of {x.path or 'the model'}": sorted(x.plan.parameters(x.model)) for x in splits}
         )
         with world.together():
+            if stored:
+                plan = ShardPlan(team.size, {layer: how for x in splits for layer, how in x.plan.layers.items()})
+                _take_parts(model, plan, team, stored, dtype, world, is_local=True)
             for split in splits:
-                _take_parts(split.model, split.plan, team, None, None, world, is_local=True)
+                if not stored:
+                    _take_parts(split.model, split.plan, team, None, None, world, is_local=True)
                 for chain in split.chains:
                     chain.shrink()
         with world.together(), team.call("init_inference", str):
@@ -105,7 +122,7 @@ def _split_blocks(
         with world.together():
             for (split, expected), results in zip(checks, found, strict=True):
                 split.require_same(results, expected)
-            _inject_or_refuse(model, inject, options["dtype"], options["strict"])
+            _inject_or_refuse(model, inject, None if stored else dtype, options["strict"])
     for split in splits:
         fusion = vars(split.model)[FUSION]
         fusion.team = team
@@ -113,7 +130,7 @@ def _split_blocks(
             layer_part.backend_on = fusion.backend_on
     denoising.keep_in_step(model, splits, team)
     for part in parts_of(model).values():  # only now does nothing else hold the old weights
-        if fusion_of(part):
+        if any(map(fusion_of, part.modules())):
             place_blocks(part, huge_pages=True)
 
 
@@ -149,6 +166,7 @@ def _describe(model: Any, stored: StoredWeights | None) -> dict[str, Any]:
     }
     for path, part, _ in splittable(model):
         config: Any = part.config
+        config = config.to_dict() if isinstance(part, PreTrainedModel) else config
         described |= {join(path, "config", name): repr(config[name]) for name in config if name[0] != "_"}
     if isinstance(model, PreTrainedModel):
         described |= {f"config.{name}": repr(value) for name, value in model.config.to_dict().items() if name[0] != "_"}

@@ -1,63 +1,60 @@
-"""CLIP's text encoder."""
+"""CLIP's text and vision encoders."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from zoo import compat
-from zoo.containers.blocks import AttentionContainer, FeedForward, TransformerContainer
-from zoo.errors import UnsupportedError
-from zoo.policies.blocks.form import BlockPolicy, Form, Noise, Run, refuse_extras
-from zoo.policies.blocks.layers import LinearForm
-from zoo.policies.blocks.reader import BlockReader
-
-# transformers hands these down to each layer, but acts on them elsewhere.
-PASSING_KEYWORDS = ("output_hidden_states", "output_attentions", "return_dict")
+from zoo.policies.blocks.encoder import EncoderForm, EncoderLayer, EncoderPolicy
+from zoo.policies.blocks.layers import LinearForm, PatchForm
 
 
-class CLIPLayerForm(Form):
+class CLIPLayerForm(EncoderForm):
     block = "CLIPEncoderLayer"
-
-    def __init__(self, read: BlockReader) -> None:
-        block = read.block
-        attention, mlp = read.bypass(block.self_attn, "CLIPAttention"), read.bypass(block.mlp, "CLIPMLP")
-        self._implementation = compat.attention_implementation(attention.config)
-        function = read.kind_of(compat.attention_function(attention.config))
-        is_stock = (self._implementation, function) in (("eager", "NoneType"), ("sdpa", "function"))
-        read.require(is_stock, f"the attention implementation {self._implementation!r}")
-        read.require(not (attention.training and attention.dropout), "dropout of attention weights")
-        query, key, value, out = map(read.linear, (*self.stacks(block)[0], attention.out_proj))
-        self._attention = AttentionContainer(query, key, value, out, attention.head_dim, attention.scale)
-        self.container = TransformerContainer(
-            [(read.layer_norm(block.layer_norm1), self._attention)],
-            read.layer_norm(block.layer_norm2),
-            FeedForward(read.linear(mlp.fc1), read.activation(mlp.activation_fn), False, read.linear(mlp.fc2)),
-        )
-
-    def forward(self, run: Run, hidden_states: Tensor, attention_mask: Tensor | None, **kwargs: Any) -> Tensor:
-        if compat.is_collecting("attentions"):
-            raise UnsupportedError("attention weights were asked for")
-        # Eager attention goes by its mask alone.
-        self._attention.causal = bool(kwargs.pop("is_causal", False)) and self._implementation == "sdpa"
-        refuse_extras((), {name: value for name, value in kwargs.items() if name not in PASSING_KEYWORDS})
-        x, mask = run.tokens(hidden_states, 3), attention_mask
-        if mask is not None and mask.dtype == torch.bool and self._implementation == "sdpa":
-            mask = torch.where(mask, 0.0, -torch.inf)
-        if mask is not None and not (mask.is_floating_point() and mask.ndim == 4):
-            raise UnsupportedError("an attention mask is not in transformers' usual form")
-        return self.container(run.ops, x, (None, mask))
-
-    @staticmethod
-    def example(block: Any, noise: Noise) -> dict[str, Any]:
-        return {"hidden_states": noise(2, 7, block.embed_dim), "attention_mask": None, "is_causal": True}
-
-    @staticmethod
-    def stacks(block: Any) -> Sequence[Sequence[nn.Module]]:
-        return [(block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj)]
+    layer = EncoderLayer(
+        holders={"self_attn": "CLIPAttention", "mlp": "CLIPMLP"},
+        norms_first=True,
+        attention="self_attn",
+        head_dim="head_dim",
+        scale="scale",
+        weights_dropout="dropout",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        attention_out="self_attn.out_proj",
+        attention_norm="layer_norm1",
+        mlp_in="mlp.fc1",
+        activation="mlp.activation_fn",
+        mlp_out="mlp.fc2",
+        mlp_norm="layer_norm2",
+    )
 
 
-class CLIPTextPolicy(BlockPolicy):
+class CLIPTextPolicy(EncoderPolicy):
+    """Its padding is computed, as diffusion models attend to it."""
+
+    model_types = ("clip_text_model",)
     classes = ("CLIPTextModel", "CLIPTextModelWithProjection")
     forms = (CLIPLayerForm, LinearForm)
+
+
+class CLIPVisionPolicy(EncoderPolicy):
+    model_types = ("clip_vision_model",)
+    classes = ("CLIPVisionModel", "CLIPVisionModelWithProjection", "CLIPForImageClassification")
+    forms = (CLIPLayerForm, PatchForm, LinearForm)
+
+
+class CLIPPolicy(EncoderPolicy):
+    model_types = ("clip",)
+    classes = ("CLIPModel",)
+    forms = (CLIPLayerForm, PatchForm, LinearForm)
+    entries = ("text_model", "vision_model")
+    methods = ("forward", "get_text_features", "get_image_features")
+    skips_padding = "get_text_features"
+
+    @staticmethod
+    def read_tokens(model: Any, arguments: Mapping[str, Any], real: Tensor, masks_outputs: bool) -> Tensor | None:
+        if not masks_outputs:
+            return None
+        ids, end = arguments["input_ids"].reshape(real.shape), model.text_model.eos_token_id
+        pooled = (ids if end == 2 else ids == end).int().argmax(1)  # old configs say 2, and mean the highest id
+        return torch.arange(real.shape[1], device=real.device) == pooled[:, None]

@@ -20,7 +20,6 @@ class AttentionContainer:
     out: Layer
     head_dim: int
     scale: float
-    causal: bool = False  # unless there is a mask, which then says all
 
     def branch(self, ops: DiffusionOps, x: Tensor, context: Any, mask: Tensor | None) -> Branch:
         return self.out.branch(ops, self.attend(ops, x, context, mask))
@@ -33,7 +32,7 @@ class AttentionContainer:
             projections = [self.query(ops, x), *self._keys_and_values(ops, context, x)]
         query, key, value = (features.unflatten(-1, (-1, self.head_dim)) for features in projections)
         bias = mask[:, None] if mask is not None and mask.ndim == 3 else mask
-        return ops.attention(query, key, value, self.scale, bias, self.causal and mask is None).flatten(2)
+        return ops.attention(query, key, value, self.scale, bias).flatten(2)
 
     def _keys_and_values(self, ops: DiffusionOps, context: Tensor, like: Tensor) -> list[Tensor]:
         layers, dtype = (self.key, self.value), like.dtype

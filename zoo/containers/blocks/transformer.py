@@ -1,4 +1,4 @@
-"""The transformer blocks of a UNet and of its text encoder."""
+"""The transformer blocks of a UNet."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The `forward` of a whole model, or of each half of a VAE."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +8,10 @@ from torch import Tensor, nn
 
 from zoo import compat
 from zoo.compat import settings
-from zoo.graph.arguments import Arguments
+from zoo.graph.arguments import Arguments, by_name, positional_names
 from zoo.inject.blocks.forward import blocks_fused, mode_in_force
 from zoo.inject.blocks.inventory import RECORDINGS
+from zoo.inject.blocks.padding import PACKING, graph_rows, with_packing
 from zoo.inject.blocks.recordings import all_record, drop_if_stale, recordings_of
 from zoo.inject.blocks.state import Fusion, fusion_of
 from zoo.ops.cuda import CudaBackend
@@ -21,23 +20,31 @@ from zoo.ops.cuda import CudaBackend
 def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or (fusion := fusion_of(entry)) is None:
         return original(entry, *args, **kwargs)
-    if fusion.trains:  # each block decides for itself, as it must when it is recomputed
+    wants_graphs = _wants_graphs(fusion, entry)
+    if wants_graphs and PACKING in kwargs:
+        kwargs[PACKING] = graph_rows(kwargs[PACKING], by_name(original, args, kwargs)["attention_mask"])
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if PACKING in kwargs:
+            kwargs = with_packing(kwargs, by_name(original, args, kwargs)["attention_mask"], not wants_graphs)
         return _dense(original(entry, *args, **kwargs))
-    if reason := _need_for_original(fusion, entry, compat.tensors_in((args, kwargs))):
+
+    if fusion.trains:  # each block decides for itself, as it must when it is recomputed
+        return call(*args, **kwargs)
+    if reason := fusion.policy.refusal(entry) or _need_for_original(fusion, entry, compat.tensors_in((args, kwargs))):
         fusion.count(reason)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         with blocks_fused(reason is None):
-            return _dense(original(entry, *args, **kwargs))
+            return call(*args, **kwargs)
 
-    wants_graphs = _wants_graphs(fusion, entry)
     recordings = recordings_of(entry) if not reason and (wants_graphs or fusion.policy.prompt) else None
     arguments = _arguments(fusion, original, recordings.device, args, kwargs) if recordings else None
     if recordings is None or arguments is None:
         if wants_graphs:
             all_record(fusion, is_able=False, is_due=False)
         return function(*args, **kwargs)
-    named = dict(zip(_positional_names(original), args, strict=False)) | kwargs
+    named = by_name(original, args, kwargs)
     prompt = next((x for x in arguments.tensors if x is named.get(fusion.policy.prompt or "")), None)
     with torch.no_grad():  # nothing here needs a gradient
         if wants_graphs and (result := recordings.replayed(fusion, entry, function, arguments, prompt)) is not None:
@@ -58,7 +65,7 @@ def is_replayed(model: nn.Module) -> bool:
     assert fusion is not None
     entries = list(map(model.get_submodule, fusion.policy.entries))
     found = [recordings_of(each) if _wants_graphs(fusion, each) else None for each in entries]
-    return all(recordings and not recordings.has_failed for recordings in found)
+    return not fusion.policy.refusal(model) and all(recordings and not recordings.has_failed for recordings in found)
 
 
 def _wants_graphs(fusion: Fusion, entry: nn.Module) -> bool:
@@ -84,15 +91,9 @@ def _arguments(
             return torch.full((), value.item(), dtype=value.dtype, device=device)  # a copy would wait for the GPU
         return value
 
-    names = _positional_names(original)
+    names = positional_names(original)
     args = (*map(on_device, names, args), *args[len(names) :])
     return Arguments.of(args, {name: on_device(name, value) for name, value in kwargs.items()}, device)
-
-
-@functools.cache
-def _positional_names(forward: Callable[..., Any]) -> list[str]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
 
 
 def _need_for_original(fusion: Fusion, entry: nn.Module, inputs: list[Tensor]) -> str | None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.errors import UnsupportedError
+from zoo.inject.blocks.padding import PACKING
 from zoo.inject.blocks.state import Block, Fusion, block_of
 from zoo.policies.blocks.form import Run
 
@@ -32,15 +33,16 @@ def mode_in_force(fusion: Fusion, device: torch.device) -> str | None:
 
 
 def block_forward(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    packing = kwargs.pop(PACKING, None)
     if not torch.compiler.is_compiling() and _is_fused.get() is not False and (block := block_of(module)):
         try:
-            return _fused(block, module, args, kwargs)
+            return _fused(block, module, args, kwargs, packing)
         except UnsupportedError as reason:
             block.fusion.count(str(reason))
     return original(module, *args, **kwargs)
 
 
-def _fused(block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _fused(block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], packing: Any) -> Any:
     fusion, x = block.fusion, next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
     if x is None or x.dtype not in ops.DTYPES or x.is_meta:
         raise UnsupportedError("the input is no tensor of float32, bfloat16 or float16")
@@ -53,4 +55,4 @@ def _fused(block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     if any(weight.device != device or (weight.dtype != dtype and not casts) for weight in reader.weights):
         raise UnsupportedError("the input and the weights differ in type or device")
     fusion.prove(block, module, dtype, device)
-    return form.forward(Run(fusion.ops_on(device), dtype, casts), *args, **kwargs)
+    return form.forward(Run(fusion.ops_on(device), dtype, casts, packing), *args, **kwargs)

@@ -16,12 +16,14 @@ from zoo.errors import UnsupportedError
 from zoo.inject.blocks.entry import entry_forward, forget_recordings
 from zoo.inject.blocks.forward import block_forward
 from zoo.inject.blocks.kinds import PACKAGES
+from zoo.inject.blocks.padding import skipping_method
 from zoo.inject.blocks.state import BLOCK, FUSION, Block, Fusion, block_of, fusion_of
 from zoo.inject.origin import package_of
 from zoo.inject.placement import place
 from zoo.inject.swap import Override, original_class, swap
 from zoo.ops import DTYPES
 from zoo.policies.blocks.form import Form
+from zoo.policies.blocks.layers import ConvForm
 from zoo.policies.blocks.reader import base_layer
 
 Read = Callable[[Tensor], Tensor]
@@ -48,6 +50,8 @@ class BlockPlan:
 
     def survey(self, dtype: torch.dtype | None, device: torch.device, read: Read = Tensor.detach) -> Survey:
         """Probes the blocks, in `dtype` or else in their own types."""
+        if refusal := self.fusion.policy.refusal(self.model):
+            return Survey(skipped={"": refusal})
         return _survey(self.model, self.blocks.get, dtype, device, read)
 
     def overrides(self) -> dict[nn.Module, list[Override]]:
@@ -57,6 +61,8 @@ class BlockPlan:
                 overrides[module].append(("forward", block_forward))
         for entry in self.entries:
             overrides[entry].append(("forward", entry_forward))
+        if method := self.fusion.policy.skips_padding:
+            overrides[self.model].append((method, skipping_method))
         return overrides
 
     def mark(self) -> None:
@@ -77,6 +83,8 @@ class BlockPlan:
 
 def survey(model: nn.Module) -> Survey:
     """Of a model that is fused, as it stands now."""
+    if refusal := vars(model)[FUSION].policy.refusal(model):
+        return Survey(skipped={"": refusal})
     return _survey(model, block_of, None, None, Tensor.detach)
 
 
@@ -132,7 +140,9 @@ def place_blocks(model: nn.Module, huge_pages: bool) -> None:
 
 def conv_weights(model: nn.Module, outside: Container[nn.Module] = ()) -> list[Tensor]:
     """Those that zoo may lay out with the channels last."""
-    convs = (module for module, block in _blocks(model) if isinstance(module, nn.Conv2d) and not block.fusion.trains)
+    convs: Iterator[Any] = (
+        module for module, block in _blocks(model) if block.form is ConvForm and not block.fusion.trains
+    )
     return [conv.weight for conv in convs if conv not in outside and conv.weight.dtype in DTYPES]
 
 
@@ -145,6 +155,7 @@ def _description(block: nn.Module) -> tuple[object, ...]:
         settings = {
             name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str, tuple)
         }
+        settings.pop("layer_idx", None)  # only a cache goes by it
         shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
         return original_class(module), repr(settings), *shapes
 
@@ -163,5 +174,6 @@ def _signatures_match(fused: Callable[..., Any], original: Callable[..., Any]) -
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
         return [(each.name, each.default) for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
 
-    ours = named(fused, 2)
-    return named(original, 1)[: len(ours)] == ours
+    ours, theirs = named(fused, 2), named(original, 1)
+    pairs = zip(ours, theirs, strict=False)
+    return len(theirs) >= len(ours) and all(other in (own, (own[0], inspect.Parameter.empty)) for own, other in pairs)

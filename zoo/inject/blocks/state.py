@@ -32,13 +32,18 @@ class Fusion:
         self.policy, self.graph, self.verify, self.trains = policy, graph, verify, trains
         self.team = team  # the ranks that the model is split over
         self.is_offloaded = False  # as of its last move. A VAE's halves cannot see the hook on the whole
+        self.masks_outputs = False  # what holds the model is known to ignore the padded positions of its results
         self.fallbacks: Counter[str] = Counter()
         self.lock = threading.RLock()
         self.backends: dict[torch.device, ops.Backend] = {}
         self._refusals: dict[tuple[object, ...], str | None] = {}  # by kind of block, type and device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.policy, self.graph, self.verify, self.trains, self.team)
+        return (
+            Fusion,
+            (self.policy, self.graph, self.verify, self.trains, self.team),
+            {"masks_outputs": self.masks_outputs},
+        )
 
     def count(self, reason: str) -> None:
         with self.lock:

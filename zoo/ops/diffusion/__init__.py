@@ -1,16 +1,17 @@
-"""The fused ops of diffusion models and their text encoders. All but `fingerprint` are differentiable."""
+"""The fused ops of diffusion models and encoders. All but `fingerprint` are differentiable."""
 
 import functools
 
 from zoo.ops.diffusion.cpu import CpuOps
 from zoo.ops.diffusion.cuda import CudaOps
 from zoo.ops.diffusion.operands import Conv, GroupNorm
+from zoo.ops.diffusion.packing import Packing
 from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.training import Kernels
 from zoo.ops.training.cpu import CpuKernels
 from zoo.ops.training.cuda import CudaKernels
 
-__all__ = ["Conv", "DiffusionOps", "GroupNorm", "diffusion_ops"]
+__all__ = ["Conv", "DiffusionOps", "GroupNorm", "Packing", "diffusion_ops"]
 
 
 @functools.cache

@@ -10,9 +10,10 @@ from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import InputError
 from zoo.ops.cuda.diffusion_plans import part_pixels
-from zoo.ops.diffusion.flash import DenseAttention
+from zoo.ops.diffusion.flash import DenseAttention, PackedAttention
 from zoo.ops.diffusion.native import NativeOps
 from zoo.ops.diffusion.operands import Conv
+from zoo.ops.diffusion.packing import Packing
 from zoo.ops.training import Branch
 from zoo.ops.training.cuda import CudaKernels
 from zoo.ops.weights import Linear
@@ -28,6 +29,7 @@ class CudaOps(NativeOps):
     def __init__(self, kernels: CudaKernels) -> None:
         super().__init__(kernels)
         self.flash_attention = DenseAttention(kernels.gpu.card.arch)
+        self.packed_attention = PackedAttention(kernels.gpu.card.arch)
 
     def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
         weight, (before, after) = conv.weight, conv.padding
@@ -63,6 +65,20 @@ class CudaOps(NativeOps):
             return out
         with self._in_own_type():
             return super().attention(query, key, value, scale, bias, causal)
+
+    def self_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        bias: Tensor | None = None,
+        causal: bool = False,
+        packing: Packing | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        out = packing and self.packed_attention(query, key, value, scale, causal, packing, dropout)
+        return super().self_attention(query, key, value, scale, bias, causal, packing, dropout) if out is None else out
 
     def part_pixels(self, x: Tensor, pixels: int) -> int:
         return part_pixels(x.shape[0], pixels, x.shape[-1] * x.itemsize)

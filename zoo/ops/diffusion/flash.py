@@ -1,12 +1,17 @@
-"""Attention over dense batches on flash-attn."""
+"""Attention over dense and packed batches on flash-attn."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.ops.cuda.flash import Flash, FlashUser, check_against_sdpa
+from zoo.ops.diffusion.packing import Packing
+from zoo.ops.diffusion.reference import DiffusionOps
+from zoo.ops.training import Kernels
 from zoo.ops.training.native import needs_grad
 
 
@@ -26,6 +31,60 @@ class DenseAttention(FlashUser):
                 self._proven.add(kind)
         # Not on trial: checkpointing ends a recomputation by raising from within.
         return _attend(flash, query, key, value, scale, causal) if kind in self._proven else None
+
+
+class PackedAttention(FlashUser):
+    subject = "Padded batches run"
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, packing: Packing, dropout: float
+    ) -> Tensor | None:
+        """None if the call is left to SDPA."""
+        flash = self._flash_for(query.dtype, query.shape[-1])
+        if flash is None or dropout == 1 or not _suits(query, key, value, True) or len(packing.real) > 65535:
+            return None
+        kind = query.device, query.dtype, *query.shape[2:], causal, needs_grad(query, key, value), dropout
+        if kind not in self._proven:
+            with self._on_trial(), ThreadPoolExecutor(1) as thread:
+                thread.submit(_probe_packed, flash, *kind).result()
+                self._proven.add(kind)
+        return (
+            _attend_packed(flash, (query, key, value), scale, causal, packing, dropout)
+            if kind in self._proven
+            else None
+        )
+
+
+def _attend_packed(
+    flash: Flash, qkv: Sequence[Tensor], scale: float, causal: bool, packing: Packing, dropout: float
+) -> Tensor:
+    """Rows that belong to no sequence are left unwritten, and `unpack` drops them."""
+    # Told that the longest is 1, flash-attn takes every sequence to have one query.
+    starts, longest = packing.starts, max(2, packing.real.shape[1])
+    options = {"softmax_scale": scale, "causal": causal, "deterministic": torch.are_deterministic_algorithms_enabled()}
+    return flash(*(x[0] for x in qkv), starts, starts, longest, longest, dropout, **options).contiguous()[None]
+
+
+def _probe_packed(
+    flash: Flash, device: torch.device, dtype: Any, heads: int, dim: int, causal: bool, with_grads: bool, dropout: float
+) -> None:
+    with torch.accelerator.device_index(device.index), torch.autograd.set_multithreading_enabled(False):
+        generator, scale = torch.Generator().manual_seed(0), 0.7 * dim**-0.5
+        packing = Packing(torch.arange(24, device=device) < torch.tensor([[24], [9]], device=device))
+        *qkv, grad = (
+            torch.randn(1, 33, heads, dim, generator=generator, device="cpu")
+            .to(device, dtype)
+            .requires_grad_(with_grads)
+            for _ in range(4)
+        )
+        found, (query, key, value) = _attend_packed(flash, qkv, scale, causal, packing, 0.0), map(Tensor.float, qkv)
+        expected = DiffusionOps(Kernels()).self_attention(query, key, value, scale, None, causal, packing)
+        _compare(found, expected, qkv, grad)
+        if dropout:  # the masks cannot be compared, but some builds refuse dropout, or its backward pass
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                dropped = _attend_packed(flash, qkv, scale, causal, packing, dropout)
+                if with_grads:
+                    torch.autograd.grad(dropped, qkv, grad)
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
@@ -64,7 +123,11 @@ def _probe(
         found = _attend(flash, query, key, value, scale, causal)
         q, k, v = (x.float().transpose(1, 2) for x in qkv)
         expected = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale).transpose(1, 2)
-        check_against_sdpa(found, expected)
-        if with_grads:
-            for ours, theirs in zip(*(torch.autograd.grad(out, qkv, grad) for out in (found, expected)), strict=True):
-                check_against_sdpa(ours, theirs, "gradient")
+        _compare(found, expected, qkv, grad)
+
+
+def _compare(found: Tensor, expected: Tensor, qkv: Sequence[Tensor], grad: Tensor) -> None:
+    check_against_sdpa(found, expected)
+    if found.requires_grad or expected.requires_grad:
+        for ours, theirs in zip(*(torch.autograd.grad(out, qkv, grad) for out in (found, expected)), strict=True):
+            check_against_sdpa(ours, theirs, "gradient")

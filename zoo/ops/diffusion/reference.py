@@ -9,8 +9,9 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.ops.diffusion.hashing import chunk_hashes
 from zoo.ops.diffusion.operands import Conv, GroupNorm
+from zoo.ops.diffusion.packing import Packing
 from zoo.ops.training import Branch, Kernels
-from zoo.ops.weights import Linear
+from zoo.ops.weights import Activation, Linear
 
 
 class DiffusionOps:
@@ -42,6 +43,11 @@ class DiffusionOps:
             return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
         return self.bias_residual(Branch(F.linear(x, weight), bias), residual)
 
+    def activated(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        """activation(x @ weight.T + bias)."""
+        product = self.linear(x, Linear(linear.weight))
+        return self.kernels.activate(Branch(product.flatten(0, -2), linear.bias), None, activation).view(product.shape)
+
     def bias_residual(self, branch: Branch, residual: Tensor | None) -> Tensor:
         """product + bias + residual, rounded once."""
         terms = [term for term in (branch.bias, residual) if term is not None]
@@ -70,6 +76,32 @@ class DiffusionOps:
         mask = None if bias is None else bias.to(query.dtype)
         out = F.scaled_dot_product_attention(*heads, mask, is_causal=causal, scale=scale)
         return out.transpose(1, 2).contiguous()
+
+    def self_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        bias: Tensor | None = None,
+        causal: bool = False,
+        packing: Packing | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """`attention` with dropout of its weights. With `packing` there is no bias, and all tensors are packed."""
+        if packing is not None:
+            query, key, value = map(packing.unpack, (query, key, value))
+            return packing.pack(self.self_attention(query, key, value, scale, packing.bias(causal), dropout=dropout))
+        if not dropout:
+            return self.attention(query, key, value, scale, bias, causal)
+        # On a CPU torch holds all the scores for this, and may have no arithmetic for a half type.
+        dtype = torch.float32 if query.is_cpu else query.dtype
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+        with torch.autocast(query.device.type, enabled=False):
+            out = F.scaled_dot_product_attention(
+                q, k, v, None if bias is None else bias.to(dtype), dropout, causal, scale=scale
+            )
+        return out.transpose(1, 2).to(query.dtype).contiguous()
 
     def fingerprint(self, tensors: Sequence[Tensor]) -> Tensor:
         """int64 on the tensors' device that change with any bit of them. Shapes and types count only as sizes."""

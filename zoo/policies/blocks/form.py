@@ -1,6 +1,6 @@
 """A policy names a model's classes and the forms of its blocks. A form says all about one class of block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import UnsupportedError
-from zoo.ops.diffusion import DiffusionOps
+from zoo.ops.diffusion import DiffusionOps, Packing
 from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import Chain
 
@@ -22,6 +22,7 @@ class Run:
     ops: DiffusionOps
     dtype: torch.dtype
     casts: bool  # under autocast. Otherwise an input of another type is the original code's to refuse
+    packing: Packing | None = None  # if the call skips its padding
 
     def checked(self, x: Any, *ndims: int) -> Tensor:
         if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
@@ -73,6 +74,7 @@ class Form:
 
 
 class BlockPolicy:
+    model_types: ClassVar[tuple[str, ...]] = ()  # of transformers, for tables and tests. Models are found by class
     classes: ClassVar[tuple[str, ...]]  # of diffusers or transformers, by name
     forms: ClassVar[tuple[type[Form], ...]]
     entries: ClassVar[tuple[str, ...]] = ("",)  # the modules whose blocks are fused, and whose calls are replayed
@@ -82,6 +84,20 @@ class BlockPolicy:
     prompt: ClassVar[str | None] = None  # the argument that stays the same from step to step
     # Arguments that may be numbers, and the type of tensor that the model makes of each kind of number.
     numbers: ClassVar[dict[str, dict[type, torch.dtype]]] = {}
+    skips_padding: ClassVar[str | None] = None  # the method that may, going by its `attention_mask`
+
+    @staticmethod
+    def refusal(model: Any) -> str | None:
+        """Why the whole model runs its original code, as it is set up."""
+        return None
+
+    @staticmethod
+    def read_tokens(model: Any, arguments: Mapping[str, Any], real: Tensor, masks_outputs: bool) -> Tensor | None:
+        """The positions that count even if they are padding, as booleans that broadcast to `real`. None for all.
+
+        `masks_outputs` says that the caller ignores the padded positions of results that have one for each token.
+        """
+        return None
 
 
 def refuse_extras(args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from zoo.containers.blocks import GroupNormContainer, channels_first, channels_last
+from zoo.containers.blocks.encoder import PatchContainer
+from zoo.errors import UnsupportedError
 from zoo.policies.blocks.form import Form, Noise, Run
 from zoo.policies.blocks.reader import BlockReader
 
@@ -36,6 +38,27 @@ class ConvForm(Form):
     def example(block: Any, noise: Noise) -> dict[str, Any]:
         _, channels, height, width = block.weight.shape
         return {"input": noise(2, channels, height + 1, width + 2)}
+
+
+class PatchForm(Form):
+    block = "Conv2d"
+
+    def __init__(self, read: BlockReader) -> None:
+        block, (weight, bias) = read.block, read.weight_and_bias(read.block)
+        is_plain = block.groups == 1 and block.dilation == (1, 1) and block.padding in ((0, 0), "valid")
+        read.require(is_plain and weight.shape[2:] == block.stride, "a convolution whose windows do not tile the image")
+        self.container = PatchContainer(weight, bias)
+
+    def forward(self, run: Run, input: Tensor) -> Tensor:
+        (_, channels, height, width), shape = self.container.weight.shape, run.checked(input, 4).shape
+        if shape[1] != channels or shape[2] < height or shape[3] < width:
+            raise UnsupportedError(f"an input has the shape {tuple(shape)}")
+        return channels_first(self.container(run.ops, input.to(run.dtype)))
+
+    @staticmethod
+    def example(block: Any, noise: Noise) -> dict[str, Any]:
+        _, channels, height, width = block.weight.shape
+        return {"input": noise(2, channels, 2 * height, 3 * width + 1)}
 
 
 class GroupNormForm(Form):

@@ -53,10 +53,10 @@ class BlockReader:
         return self.attempt(lambda: self.plain_conv(self.bypass(module, "Conv2d"))) or Called(module, takes_images=True)
 
     def plain_linear(self, module: Any) -> LinearContainer:
-        return LinearContainer(ops.Linear(*self._weight_and_bias(module)))
+        return LinearContainer(ops.Linear(*self.weight_and_bias(module)))
 
     def plain_conv(self, module: Any) -> ConvContainer:
-        weight, bias = self._weight_and_bias(module)
+        weight, bias = self.weight_and_bias(module)
         self.require(module.padding_mode == "zeros", f"{module.padding_mode} padding")
         self.require(module.groups == 1 and module.dilation == (1, 1), "a grouped or dilated convolution")
         pairs = weight.shape[2:], module.stride, module.padding
@@ -69,11 +69,11 @@ class BlockReader:
         return self.plain_group_norm(self.bypass(module, "GroupNorm"))
 
     def plain_group_norm(self, module: Any) -> GroupNorm:
-        return GroupNorm(module.num_groups, module.eps, *self._weight_and_bias(module))
+        return GroupNorm(module.num_groups, module.eps, *self.weight_and_bias(module))
 
     def layer_norm(self, module: Any) -> ops.Norm:
         self.require(len(self.bypass(module, "LayerNorm").normalized_shape) == 1, "a LayerNorm over several axes")
-        return ops.Norm("layer", module.eps, *self._weight_and_bias(module))
+        return ops.Norm("layer", module.eps, *self.weight_and_bias(module))
 
     def activation(self, module: Any) -> ops.Activation:
         return ACTIVATIONS[self.kind_of(self.bypass(module, *ACTIVATIONS))]
@@ -83,7 +83,11 @@ class BlockReader:
         is_idle = module is None or (self.kind_of(module) == "Dropout" and not (module.training and module.p))
         return None if is_idle else module
 
-    def _weight_and_bias(self, module: Any) -> tuple[Any, Any]:
+    def dropout_rate(self, module: Any) -> float:
+        """For a container that drops out by itself."""
+        return float(module.p) if self.bypass(module, "Dropout").training else 0.0
+
+    def weight_and_bias(self, module: Any) -> tuple[Any, Any]:
         pair = module.weight, module.bias
         for tensor in pair:
             if tensor is not None:

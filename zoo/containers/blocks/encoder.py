@@ -1,0 +1,109 @@
+"""A layer of an encoder, and the layer that cuts an image into its tokens."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zoo.containers.blocks.layers import Layer, LinearContainer, project
+from zoo.ops import Activation, Linear, Norm
+from zoo.ops.diffusion import DiffusionOps, Packing
+from zoo.ops.training import NO_DROPOUT, Branch, Dropout
+
+
+@dataclass(eq=False)
+class SelfAttention:
+    qkv: tuple[Layer, ...]
+    head_dim: int
+    scale: float
+    dropout: float  # of the weights
+
+    def __call__(
+        self, ops: DiffusionOps, x: Tensor, bias: Tensor | None, causal: bool, packing: Packing | None
+    ) -> Tensor:
+        query, key, value = (features.unflatten(-1, (-1, self.head_dim)) for features in project(ops, x, self.qkv))
+        return ops.self_attention(query, key, value, self.scale, bias, causal, packing, self.dropout).flatten(2)
+
+
+@dataclass(eq=False)
+class Expansion:
+    """The first half of an MLP."""
+
+    up: Layer
+    activation: Activation
+
+    def __call__(self, ops: DiffusionOps, x: Tensor) -> Tensor:
+        if isinstance(self.up, LinearContainer):
+            return ops.activated(x, self.up.linear, self.activation)
+        hidden = ops.kernels.activate(Branch(self.up(ops, x).flatten(0, 1)), None, self.activation)
+        return hidden.unflatten(0, x.shape[:2])
+
+
+@dataclass(eq=False)
+class Update:
+    """The projection that ends an attention or an MLP, and adds to the residual."""
+
+    layer: Layer
+    dropout: float
+
+    def __call__(self, ops: DiffusionOps, x: Tensor, residual: Tensor, norm: Norm | None = None) -> Tensor:
+        """norm(residual + dropout(layer(x))), in the residual's type."""
+        if not self.dropout and residual.dtype == x.dtype:
+            return normed(ops, self.layer(ops, x, residual), norm)
+        branch = self.layer.branch(ops, x)
+        branch = Branch(branch.product.flatten(0, 1), branch.bias)
+        rows, dropout = residual.flatten(0, 1).float(), Dropout.draw(self.dropout)
+        _, out = ops.kernels.residual_norm(rows, branch, dropout, norm, residual.dtype)
+        return out.to(residual.dtype).view(residual.shape)
+
+
+def normed(ops: DiffusionOps, x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return ops.kernels.residual_norm(None, Branch(x.flatten(0, 1)), NO_DROPOUT, norm, x.dtype)[1].view(x.shape)
+
+
+@dataclass(eq=False)
+class EncoderContainer:
+    attention: SelfAttention
+    attention_out: Update
+    attention_norm: Norm
+    mlp: Expansion
+    mlp_out: Update
+    mlp_norm: Norm
+    norms_first: bool
+
+    def __call__(
+        self,
+        ops: DiffusionOps,
+        x: Tensor,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        causal: bool,
+        packing: Packing | None,
+    ) -> Tensor:
+        """Products are made in `dtype`. Under autocast the residual `x` may be wider, and stays so."""
+        x = x if packing is None else packing.pack(x)
+        if self.norms_first:
+            hidden = self.attention(ops, normed(ops, x, self.attention_norm).to(dtype), bias, causal, packing)
+            x = self.attention_out(ops, hidden, x)
+            x = self.mlp_out(ops, self.mlp(ops, normed(ops, x, self.mlp_norm).to(dtype)), x)
+        else:
+            hidden = self.attention(ops, x.to(dtype), bias, causal, packing)
+            x = self.attention_out(ops, hidden, x, self.attention_norm)
+            x = self.mlp_out(ops, self.mlp(ops, x.to(dtype)), x, self.mlp_norm)
+        return x if packing is None else packing.unpack(x)
+
+
+@dataclass(eq=False)
+class PatchContainer:
+    """A convolution whose windows tile the image is one product."""
+
+    weight: Tensor  # [features, channels, height, width]
+    bias: Tensor | None
+
+    def __call__(self, ops: DiffusionOps, image: Tensor) -> Tensor:
+        """From [batch, channels, height, width], to channels last."""
+        height, width = self.weight.shape[2:]
+        patches = image.unfold(2, height, height).unfold(3, width, width).movedim(1, 3).flatten(3)
+        return ops.linear(patches.contiguous(), Linear(self.weight.flatten(1), self.bias))
