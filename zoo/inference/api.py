@@ -12,6 +12,7 @@ from transformers import GenerationMixin
 from zoo import compat, ops
 from zoo.checkpoint import load_model
 from zoo.errors import ArgumentError, InputError, UnsupportedError, unknown_keyword
+from zoo.inference import nested
 from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
 from zoo.inference.generate import checked_generate, fused_sample
 from zoo.inference.head import fused_head
@@ -78,7 +79,7 @@ def init_inference(
         }
         options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
         fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
-        return split_model(model, world, options, fuse)
+        return split_model(model, world, options, functools.partial(fuse, allows_unknown=not strict))
     dtype, device = parse_dtype(dtype), choose_device(device, model)
     _check_arguments(model, revision, tp_size, tp_plan)
     if not parts_of(model):
@@ -153,10 +154,13 @@ def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
         on_root.append((compat.SAMPLE_METHOD, fused_sample))
         if has_method_from(root, "generate"):
             on_root.append(("generate", checked_generate))
-    on_backbone: tuple[Override, ...] = (("forward", fused_forward), ("_apply", unbinding_apply))
-    if match.backbone is root:
-        return {root: (*on_backbone, *on_root)}
-    overrides = {match.backbone: on_backbone, root: tuple(on_root)}
-    if (head := root.get_output_embeddings()) is not None and original_class(head) is nn.Linear:
+    fused: Override = ("forward", fused_forward)
+    on_backbone = (*(nested.around(fused) if match.holders else (fused,)), ("_apply", unbinding_apply))
+    overrides: dict[nn.Module, tuple[Override, ...]] = {root: tuple(on_root)}
+    overrides[match.backbone] = (*on_backbone, *overrides.get(match.backbone, ()))
+    overrides |= dict.fromkeys(match.holders, (("forward", nested.holder_forward),))
+    own_head = None if match.backbone is root else root.get_output_embeddings()
+    _, head = match.outer_head or (root, own_head)
+    if head is not None and original_class(head) is nn.Linear:
         overrides[head] = (("forward", fused_head),)
     return overrides

@@ -15,9 +15,11 @@ from zoo.inject.blocks.entry import forget_recordings
 from zoo.inject.blocks.plan import BlockPlan, conv_weights
 from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
-from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of, unfused_messages
+from zoo.inject.match import Match, find_block_models, find_matches, is_served, join, parts_of, unfused_messages
 from zoo.inject.placement import place, unplace
 from zoo.inject.swap import Override, is_swapped, swap, unswap
+from zoo.inject.traced.plan import TracedPlan
+from zoo.inject.traced.site import SITE, Sites
 from zoo.inject.watch import is_patched
 from zoo.parallel.layers import part_of
 
@@ -75,10 +77,15 @@ class _Prepared:
     record: Record
     injections: list[tuple[Match, Injection]] = field(default_factory=list)
     plans: list[BlockPlan] = field(default_factory=list)
+    traced: TracedPlan | None = None
+    unknown: set[str] = field(default_factory=set)  # the paths that no policy knows
     waiting: dict[str, str] = field(default_factory=dict)  # unfused as it stands now; `report` looks again
 
     def install(self, model: nn.Module, overrides: Overrides) -> None:
         _remove(model)
+        if self.traced:
+            self.traced.install()
+            self.record.skipped |= self.traced.found.skipped
         for match, injection in self.injections:
             vars(match.backbone)[ATTRIBUTE], vars(match.root)[BACKBONE_PATH] = injection, match.backbone_path
             for module, methods in overrides(match).items():
@@ -98,8 +105,9 @@ def inject(
     graph: bool,
     verify: bool,
     strict: bool,
+    allows_unknown: bool = False,
 ) -> None:
-    """`model` is a module or a pipeline."""
+    """`model` is a module or a pipeline. With `allows_unknown`, `strict` applies only to models that have a policy."""
     parts, prepared = parts_of(model), {}
     if offloaded := [name for name, part in parts.items() if name and compat.is_offloaded(part)]:
         raise InputError(f"The pipeline's {offloaded[0]} is offloaded. Call init_inference first, and then offload.")
@@ -114,8 +122,9 @@ def inject(
         skipped: dict[str, str] = {}
         for name, ready in prepared.items():
             skipped |= {join(name, path): reason for path, reason in (ready.record.skipped | ready.waiting).items()}
-        for message in unfused_messages(model, skipped).values():
-            if strict:
+        unknown = {join(name, path) for name, ready in prepared.items() for path in ready.unknown}
+        for path, message in unfused_messages(model, skipped).items():
+            if strict and not (allows_unknown and path in unknown):
                 raise UnsupportedError(f"{message} Pass strict=False to run it on its original code.")
             warnings.warn(message, ZooWarning, stacklevel=3)
         for name, ready in prepared.items():
@@ -160,6 +169,8 @@ def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool
         ready.waiting |= {join(path, inner): reason for inner, reason in skipped.items()}
     if not (matches or ready.plans or record.skipped):
         record.skipped[""] = f"{type(model).__name__} holds no transformers model"
+    ready.unknown = {path for path in record.skipped if not is_served(model.get_submodule(path))}
+    ready.traced = TracedPlan(model, record.skipped, Sites(verify), device)
     for match in matches:
         injection, path = Injection(match.policy, graph, verify), join(match.root_path, match.backbone_path)
         try:
@@ -186,7 +197,7 @@ def _remove(model: nn.Module) -> None:
     for module in model.modules():
         if is_swapped(module):
             unswap(module)
-        for name in (ATTRIBUTE, BACKBONE_PATH, BLOCK, FUSION, RECORD, SHARED_INJECTION, TRAINING):
+        for name in (ATTRIBUTE, BACKBONE_PATH, BLOCK, FUSION, RECORD, SHARED_INJECTION, SITE, TRAINING):
             vars(module).pop(name, None)
 
 

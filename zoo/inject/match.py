@@ -22,10 +22,24 @@ class Match:
     backbone_path: str  # from the root; empty for a base model
     policy: type[DecoderPolicy]
     nested: bool  # inside a transformers model of another kind, whose own code calls it
+    around: tuple[nn.Module, ...] = ()  # those models, the outermost first
 
     @property
     def backbone(self) -> nn.Module:
         return self.root.get_submodule(self.backbone_path)
+
+    @property
+    def holders(self) -> list[PreTrainedModel]:
+        """The models around it that have it as their language model, as LLaVA does."""
+        table = _input_embeddings(self.root)
+        models = (model for model in self.around if isinstance(model, PreTrainedModel))
+        return [model for model in models if table is not None and _input_embeddings(model) is table]
+
+    @property
+    def outer_head(self) -> tuple[PreTrainedModel, nn.Module] | None:
+        """The holder that makes the logits, and its head."""
+        heads: Iterator[Any] = ((model, model.get_output_embeddings()) for model in self.holders)
+        return next(((model, head) for model, head in heads if head in model.children()), None)
 
 
 def join(*paths: str) -> str:
@@ -33,7 +47,7 @@ def join(*paths: str) -> str:
 
 
 def find_matches(
-    module: nn.Module, skipped: dict[str, str], path: str = "", nested: bool = False, noted: bool = False
+    module: nn.Module, skipped: dict[str, str], path: str = "", around: tuple[nn.Module, ...] = (), noted: bool = False
 ) -> Iterator[Match]:
     """The decoders. Notes in `skipped` each model that no policy serves, unless it lies in one that is `noted`."""
     if _fused_by_blocks(module):
@@ -41,21 +55,21 @@ def find_matches(
     if compat.is_from_diffusers(module, "ModelMixin"):
         if not noted and not any(find_block_models(module)):
             skipped[path] = f"no policy knows the class {type(module).__name__}"
-        nested = noted = True
+        around, noted = (*around, module), True
     elif isinstance(module, PreTrainedModel):
         policy = policy_for(module.config.model_type)
         if policy is None:
             if not noted and not _only_joins_models(module):
                 skipped[path], noted = f"no policy knows the model type {module.config.model_type!r}", True
         elif (backbone_path := _find_backbone(module, policy)) is not None:
-            yield Match(module, path, backbone_path, policy, nested)
+            yield Match(module, path, backbone_path, policy, bool(around), around)
             return
         else:
             skipped[path] = f"{policy.__name__} found no module with {policy.blocks!r} and {policy.stack.tokens!r}"
             noted = True
-        nested = True
+        around = (*around, module)
     for name, child in module.named_children():
-        yield from find_matches(child, skipped, join(path, name), nested, noted)
+        yield from find_matches(child, skipped, join(path, name), around, noted)
 
 
 def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:
@@ -65,6 +79,12 @@ def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, 
         return
     for name, child in module.named_children():
         yield from find_block_models(child, join(path, name))
+
+
+def is_served(module: nn.Module) -> bool:
+    """Whether it is a model that has a policy."""
+    is_decoder = isinstance(module, PreTrainedModel) and policy_for(module.config.model_type)
+    return bool(is_decoder or block_policy_for(module))
 
 
 def parts_of(model: Any) -> dict[str, nn.Module]:
@@ -96,11 +116,18 @@ def _fused_by_blocks(module: nn.Module) -> type[BlockPolicy] | None:
 def _only_joins_models(model: nn.Module) -> bool:
     """Whether it just puts heads and projections around other models, of which a policy serves at least one."""
     inner = [module for module in list(model.modules())[1:] if isinstance(module, PreTrainedModel)]
-    served = [module for module in inner if policy_for(module.config.model_type) or block_policy_for(module)]
+    served = [module for module in inner if is_served(module)]
     own = (module for _, module in model.named_modules(memo=set(inner)))
     blocks = (member for module in own if isinstance(module, nn.ModuleList) for member in module)
     has_blocks = any(block is not None and any(block.children()) for block in blocks)
     return bool(served) and not has_blocks
+
+
+def _input_embeddings(model: PreTrainedModel) -> nn.Module | None:
+    try:
+        return model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
 
 
 def _find_backbone(root: nn.Module, policy: type[DecoderPolicy]) -> str | None:

@@ -24,6 +24,8 @@ from zoo.inject.blocks.state import fusion_of
 from zoo.inject.injection import Fallback, Injection, injection_of
 from zoo.inject.install import RECORD, TRAINING, require_parts
 from zoo.inject.match import join, parts_of
+from zoo.inject.traced import plan as traced
+from zoo.inject.traced.site import site_of
 from zoo.parallel.layers import part_of
 
 COLUMNS = ("status", "where", "what")
@@ -85,7 +87,7 @@ def report(model: Any) -> Report:
     if training := vars(model).get(TRAINING):
         return copy.deepcopy(training.report)
     result, injected = Report(), False
-    fusions = set()
+    fusions = set[object]()
     for name in list(parts):
         if training := vars(parts[name]).get(TRAINING):  # a component of a pipeline, whose weights may be sharded
             _add(result, name, training.report)
@@ -104,6 +106,12 @@ def report(model: Any) -> Report:
             fusions.add(fusion)
             _describe_blocks(result, path, module)
             injected = True
+        if (site := site_of(module)) and site.sites:
+            found, injected = traced.survey(module, site), True
+            with site.sites.lock:
+                counted = {} if site.sites in fusions else site.sites.fallbacks
+                _add(result, path, Report(fused=found.fused, skipped=found.skipped, fallbacks=counted))
+            fusions.add(site.sites)
     if not injected:
         raise InputError("This model is not injected. Call zoo.init_inference(model) first.")
     return result

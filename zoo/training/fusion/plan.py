@@ -4,18 +4,21 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.pytorch_utils import Conv1D
 
 from zoo import ops
 from zoo.errors import UnsupportedError
+from zoo.inference import nested
 from zoo.inference.forward import checked_forward
 from zoo.inject.blocks.plan import BlockPlan
 from zoo.inject.install import TRAINING
 from zoo.inject.match import Match, find_block_models, find_matches, join
 from zoo.inject.origin import has_method_from, require_own_code
 from zoo.inject.swap import Override, swap
+from zoo.inject.traced.plan import OVERRIDE, TracedPlan
+from zoo.inject.traced.site import Sites
 from zoo.inject.watch import is_patched
 from zoo.ops.training import Kernels
 from zoo.parallel import World
@@ -31,6 +34,7 @@ from zoo.training.fusion.state import Proven, Training
 class Plan:
     called: dict[Match, list[nn.Module]] = field(default_factory=dict)  # for each fused model
     by_blocks: list[BlockPlan] = field(default_factory=list)
+    traced: TracedPlan | None = None
     fused: dict[str, str] = field(default_factory=dict)  # of those: the container, by path
     skipped: dict[str, str] = field(default_factory=dict)
     refused: set[str] = field(default_factory=set)  # those of them that have a policy, so that a user expects fusion
@@ -74,6 +78,14 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
         plan.refused |= {join(path, inner) for inner in survey.skipped}
     if not (plan.called or plan.by_blocks or plan.skipped):
         plan.skipped[""] = f"{type(model).__name__} holds no transformers model"
+    unknown = {path: reason for path, reason in plan.skipped.items() if path not in plan.refused}
+    if unknown:
+        model.train()  # dropout decides what matches
+    with world.together():  # a traced module calls no collective, so the ranks need not agree on it
+        sites = Sites(read is not None, training.kernels, training.count)
+        plan.traced = TracedPlan(model, unknown, sites, world.device, read or Tensor.detach)
+    plan.skipped |= unknown
+    plan.fused |= plan.traced.found.fused
     return plan
 
 
@@ -91,8 +103,13 @@ def _prove(match: Match, kernels: Kernels, device: torch.device, read: Read | No
 def install(model: nn.Module, plan: Plan, units: list[nn.Module], training: Training) -> None:
     overrides: dict[nn.Module, list[Override]] = defaultdict(list)
     for match, called in plan.called.items():
-        root, head = match.root, match.root.get_output_embeddings()
-        overrides[match.backbone].append(("forward", backbone_forward))
+        root, fused = match.root, ("forward", backbone_forward)
+        outer, head = match.outer_head or (None, root.get_output_embeddings())
+        overrides[match.backbone] += nested.around(fused) if match.holders else [fused]
+        for holder in match.holders:
+            overrides[holder].append(("forward", nested.holder_forward))
+        if isinstance(outer, GenerationMixin) and has_method_from(outer, "forward"):
+            overrides[outer].append(("forward", causal_forward))
         overrides[root].append(("forward", position_keeping_forward))
         if has_method_from(root, "forward") and not match.nested:
             overrides[root].append(("forward", checked_forward))
@@ -102,6 +119,11 @@ def install(model: nn.Module, plan: Plan, units: list[nn.Module], training: Trai
             if type(layer) in (nn.Linear, Conv1D) and layer not in called:
                 overrides[layer].append(("forward", linear_forward))
         training.backbones[id(match.backbone)] = Proven(match.policy, match.backbone, called)
+    if plan.traced:
+        plan.traced.mark()
+        plan.skipped |= plan.traced.found.skipped
+        for module in plan.traced.sites:
+            overrides[module].append(OVERRIDE)
     for found in plan.by_blocks:
         for module, methods in found.overrides().items():
             overrides[module] += methods
