@@ -32,9 +32,11 @@ enum Op {
   OP_GROUP_NORM,
   OP_BIAS_RESIDUAL,
   OP_FINGERPRINT,
+  OP_ROTATE,
+  OP_HEAD_SQUARES,
 };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
-enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS };
+enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS, NORM_RMS_PLUS_ONE };  // the last multiplies by 1 + weight
 enum Activation { ACT_NONE, ACT_RELU, ACT_RELU2, ACT_SILU, ACT_GELU, ACT_GELU_TANH, ACT_QUICK_GELU };
 enum RunStatus { RUN_DONE, RUN_NO_MEMORY, RUN_RANK_DIED, RUN_RANK_FAILED, RUN_RANK_LATE, RUN_RANK_DIFFERS };
 enum RowStatus { ROW_RUNNING, ROW_FINISHED, ROW_INVALID };
@@ -99,11 +101,14 @@ struct EmbedArgs {
   float* out;
 };
 
+// out = scale * norm(input) + residual.
 struct NormArgs {
   i64 op;
   Input input;
   void* out;
   i64 out_dtype;
+  double scale;
+  const float* residual;  // optional
 };
 
 struct RopeTableArgs {
@@ -116,7 +121,7 @@ struct RopeTableArgs {
   float* out;  // [rows, 2, pairs]: cosines, then sines
 };
 
-// out = activation(up) + residual, or activation(gate) * up + residual.
+// out = capped(scale * y) + residual, where y = activation(up), or activation(gate) * up.
 struct LinearArgs {
   i64 op;
   Input input;
@@ -127,6 +132,8 @@ struct LinearArgs {
   const float* residual;  // optional
   void* out;
   i64 out_dtype;
+  double scale;
+  double cap;  // capped(x) = cap * tanh(x / cap); 0 for none
 };
 
 struct QkvArgs {
@@ -138,7 +145,32 @@ struct QkvArgs {
   Heads value;
   const float* rope;  // optional, as RopeTableArgs makes it
   CacheLayer cache;
-  void* out;  // the queries: [rows, heads, head_dim]
+  void* out;      // the queries: [rows, heads, head_dim]
+  i64 query_run;  // this many query heads lie side by side, and `stride` leads from one such run to the next
+};
+
+// Norms and rotates a call's queries and its keys in the cache, in place. OP_HEAD_SQUARES writes `squares` instead.
+struct RotateArgs {
+  i64 op;
+  void* query;  // [batch, tokens, heads, head_dim]
+  i64 dtype;
+  i64 tokens;
+  i64 heads;
+  CacheLayer cache;
+  const float* rope;  // optional, as RopeTableArgs makes it
+  i64 pairs;          // which turn; the rest of a head does not
+  i64 neighbours;     // a pair is features 2i and 2i + 1, not i and i + pairs
+  i64 norm;
+  double eps;
+  const void* query_weight;  // optional, as are the next three
+  const void* query_bias;
+  const void* key_weight;
+  const void* key_bias;
+  // Optional [rows, 2]: the mean squares over all query heads and over all key heads, for a norm that spans them.
+  // The weights then have a part for each head.
+  float* squares;
+  double query_share;  // what a square counts in those means
+  double key_share;
 };
 
 struct AttentionArgs {
@@ -155,6 +187,13 @@ struct AttentionArgs {
   void* out;
   i64 splits;       // CUDA only: the keys are shared out over this many blocks,
   float* partials;  // whose results meet here
+  double cap;       // of the scores, as in LinearArgs
+  i64 sees_past;    // cross-attention: each query sees the stored keys, and the call has added none
+  // Optional: a key that lies d before the query gets bucket_bias[buckets[min(d, reach - 1)] * bucket_stride + head].
+  const void* bucket_bias;
+  i64 bucket_stride;
+  const int* buckets;
+  i64 reach;
 };
 
 // Read at run time too, so that other settings need no other recording.
@@ -343,6 +382,9 @@ struct SelfAttentionArgs {
   void* query_grad;          // all three [rows, heads, head_dim]: the caller sums over each group of heads
   void* key_grad;
   void* value_grad;
+  double cap;  // of the scores, as in LinearArgs; not with ALiBi
+  i64 bidirectional;
+  const int* bounds;  // optional, as in AttendArgs; not with `key_positions` or `starts`
 };
 
 struct CrossEntropyArgs {
@@ -417,6 +459,7 @@ struct ConvArgs {
   const void* residual;  // optional
   i64 residual_dtype;
   void* out;
+  i64 activation;  // after the bias, and before the residual
 };
 
 // CPU only. Attention without a cache. The rows of each operand are [batch, tokens].
@@ -438,6 +481,8 @@ struct AttendArgs {
   i64 bias_head_stride;
   i64 bias_query_stride;
   void* out;  // [batch, queries, heads, head_dim]
+  // Optional [batch + 1]: the sequences lie end to end from these rows on, and none is longer than `queries`.
+  const int* bounds;
 };
 
 // One launch each: sums over each part of the pixels, their merge for each group, and the pass that writes.

@@ -27,7 +27,7 @@ def flash_attn_varlen_func(
         assert starts.dtype == torch.int32 and starts.is_contiguous() and isinstance(longest, int)
         assert (starts[0], starts[-1]) == (0, total) and starts.diff().max() <= longest
     assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, q.shape[1:2])
-    assert (softcap, return_attn_probs, block_table) == (0, False, None) and 0 <= dropout_p < 1
+    assert (return_attn_probs, block_table) == (False, None) and 0 <= dropout_p < 1
     assert len(cu_seqlens_q) == len(cu_seqlens_k) and (max_seqlen_q > 1 or len(q) == len(cu_seqlens_q) - 1)
 
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
@@ -38,6 +38,7 @@ def flash_attn_varlen_func(
     outputs = []
     for queries, keys, values in zip(*pieces, strict=True):
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * (softmax_scale or q.shape[2] ** -0.5)
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
         slots = torch.arange(len(keys), device=q.device)  # the last query is level with the last key
         distance = torch.arange(len(keys) - len(queries), len(keys), device=q.device)[:, None] - slots
         if alibi_slopes is not None:

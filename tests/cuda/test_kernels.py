@@ -96,6 +96,24 @@ def test_qkv(cuda, in_every_order, multiprocessors, **case):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "head_dim", "norm", "turning", "neighbours"),
+    [
+        (BF16, 80, "rms_plus_one", 1, False),
+        (F32, 6, "layer", 0.5, True),
+        (BF16, 40, "spanning", 0.3, False),
+        (F32, 8, None, 1, True),
+    ],
+)
+def test_each_form_of_rotate(in_every_order, dtype, head_dim, norm, turning, neighbours):
+    in_every_order(cases.check_rotate, dtype, 2, 2, 3, 2, 3, head_dim, norm, turning, neighbours)
+
+
+@pytest.mark.parametrize("extra", ["cap", "learned", "cross"])
+def test_each_form_of_scores(in_every_order, extra):
+    in_every_order(cases.check_attention, F32, 2, 2, 40, 1, 2, 8, True, False, 0, True, extra)
+
+
+@pytest.mark.parametrize(
     ("dtype", "group", "head_dim", "past", "multiprocessors"),
     [
         (BF16, 4, 128, 150, 132),

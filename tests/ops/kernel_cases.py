@@ -12,7 +12,7 @@ from zoo.ops.reference.sampling import weights
 from zoo.ops.state import FINISHED, INVALID, RUNNING
 
 dtypes = st.sampled_from(list(ops.DTYPES))
-norms = st.sampled_from([None, "rms", "layer", "bare"])
+norms = st.sampled_from([None, "rms", "layer", "bare", "rms_plus_one"])
 # Around each edge of a vector, a tile and a panel.
 rows = st.sampled_from([1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 49, 200])
 widths = st.sampled_from([1, 6, 16, 31, 32, 34, 64, 77, 130, 576])
@@ -78,6 +78,7 @@ def check_rowwise(backend, device, dtype, rows, width, norm, residual):
         x = ops.embed(ids, make.randn(7, width), added)
         frequencies = torch.rand(width).to(make.device)
         normed = [ops.norm(y, make.norm(norm, width), out) for y, out in ((x, dtype), (x.to(dtype), torch.float32))]
+        normed.append(ops.norm(x, make.norm(norm, width), scale=0.7, residual=added))
         return x, *normed, ops.rope_table(ids * 20011 - 3, frequencies, 1.25)
 
     compare(backend, device, dtype, run)
@@ -90,10 +91,13 @@ linear = {
     "gated": st.booleans(),
     "bias": st.booleans(),
     "wide_input": st.booleans(),
+    "cap": st.sampled_from([0.0, 0.0, 0.5, 30.0]),
 }
 
 
-def check_linear(backend, device, dtype, rows, width, norm, residual, features, activation, gated, bias, wide_input):
+def check_linear(
+    backend, device, dtype, rows, width, norm, residual, features, activation, gated, bias, wide_input, cap=0.0
+):
     def run(make):
         y = ops.linear(
             make.randn(rows, width, dtype=torch.float32 if wide_input else dtype),
@@ -103,6 +107,8 @@ def check_linear(backend, device, dtype, rows, width, norm, residual, features, 
             gate=make.linear(features, width, bias) if gated else None,
             residual=make.randn(rows, features, dtype=torch.float32) if residual else None,
             dtype=torch.float32 if residual else dtype,
+            scale=0.8 if cap else 1.0,
+            cap=cap,
         )
         return [y]
 
@@ -129,19 +135,47 @@ qkv = {
 
 
 def check_qkv(backend, device, dtype, batch, tokens, past, kv_heads, group, head_dim, width, norm, layout, rope, bias):
-    counts = (kv_heads * (1 if layout == "interleaved" else group), kv_heads, kv_heads)
+    counts = (kv_heads * group, kv_heads, kv_heads)
 
     def run(make):
         if layout == "separate":
             parts = [ops.Heads(make.linear(n * head_dim, width, bias), n, 0, head_dim) for n in counts]
+        elif layout == "concatenated":
+            whole = make.linear(sum(counts) * head_dim, width, bias)
+            parts = [ops.Heads(whole, counts[i], sum(counts[:i]) * head_dim, head_dim) for i in range(3)]
         else:
-            whole, mixed = make.linear(sum(counts) * head_dim, width, bias), layout == "interleaved"
-            firsts = [(i if mixed else sum(counts[:i])) * head_dim for i in range(3)]
-            parts = [ops.Heads(whole, counts[i], firsts[i], head_dim * (3 if mixed else 1)) for i in range(3)]
+            whole, stride = make.linear(sum(counts) * head_dim, width, bias), (group + 2) * head_dim
+            parts = [ops.Heads(whole, counts[0], 0, stride, group)]
+            parts += [ops.Heads(whole, kv_heads, first * head_dim, stride) for first in (group, group + 1)]
         cache = make.cache(batch, tokens, past, kv_heads, head_dim)
         table = make.randn(batch * tokens, head_dim, dtype=torch.float32).clamp(-1, 1) if rope else None
         x = make.randn(batch * tokens, width, dtype=torch.float32)
         query = ops.qkv(x, ops.QKV(*parts), cache, 1, norm=make.norm(norm, width), rope=table)
+        return query, cache.storage.nan_to_num(), cache.storage.isnan().float()
+
+    compare(backend, device, dtype, run)
+
+
+rotate = {
+    **heads,
+    "head_dim": head_dims,
+    "norm": st.one_of(norms, st.just("spanning")),
+    "turning": st.sampled_from([0, 0.3, 1]),
+    "neighbours": st.booleans(),
+}
+
+
+def check_rotate(backend, device, dtype, batch, tokens, past, kv_heads, group, head_dim, norm, turning, neighbours):
+    def run(make):
+        cache, pairs = make.cache(batch, tokens, past, kv_heads, head_dim), int(turning * head_dim) // 2
+        query = make.randn(batch * tokens, kv_heads * group * head_dim)
+        table = make.randn(batch * tokens, 2 * pairs, dtype=torch.float32).clamp(-1, 1) if pairs else None
+        if norm == "spanning":
+            widths = query.shape[1], kv_heads * head_dim
+            norms = ops.HeadNorms(*(make.norm("rms", n) for n in widths), shares=(1 / widths[0], 0.5 / widths[1]))
+        else:
+            norms = norm and ops.HeadNorms(make.norm(norm, head_dim), make.norm(norm, head_dim))
+        ops.rotate(query, cache, 1, table, neighbours, norms)
         return query, cache.storage.nan_to_num(), cache.storage.isnan().float()
 
     compare(backend, device, dtype, run)
@@ -154,16 +188,24 @@ attention = {
     "alibi": st.booleans(),
     "window": st.sampled_from([0, 0, 1, 5, 70]),
     "average": st.booleans(),
+    "extra": st.sampled_from([None, None, "cap", "learned", "cross"]),
 }
 
 
 def check_attention(
-    backend, device, dtype, batch, tokens, past, kv_heads, group, head_dim, padded, alibi, window, average
+    backend, device, dtype, batch, tokens, past, kv_heads, group, head_dim, padded, alibi, window, average, extra=None
 ):
     def run(make):
         cache = make.cache(batch, tokens, past, kv_heads, head_dim, padded)
         slopes = (torch.rand(kv_heads * group) / 4).to(make.device) if alibi else None
-        scoring = ops.Scoring(2 * head_dim**-0.5, slopes, window, average)
+        scoring = ops.Scoring(2 * head_dim**-0.5, slopes, window, average, cap=2.5 * (extra == "cap"))
+        if extra == "learned":
+            table, buckets = make.randn(5, kv_heads * group + 1)[:, 1:], torch.randint(5, (20,)).int()
+            scoring = replace(scoring, learned=ops.LearnedBias(table, buckets.to(make.device)))
+        if extra == "cross":
+            fixed = ops.CacheView(cache.layout, batch, tokens, is_fixed=True)
+            fixed.point_at(cache.storage, past + 1, cache.key_positions)
+            cache, scoring = fixed, replace(scoring, slopes=None, window=0)
         return [ops.attention(make.randn(batch * tokens, kv_heads * group * head_dim), scoring, cache, 1)]
 
     compare(backend, device, dtype, run)

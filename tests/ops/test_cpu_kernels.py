@@ -44,6 +44,11 @@ def test_qkv(isa, threads, library, **case):
     cases.check_qkv(backend_with(isa, threads, library), "cpu", **case)
 
 
+@given(**teams, **cases.rotate)
+def test_rotate(isa, threads, **case):
+    cases.check_rotate(backend_with(isa, threads), "cpu", **case)
+
+
 @given(**teams, **cases.attention)
 def test_attention(isa, threads, **case):
     cases.check_attention(backend_with(isa, threads), "cpu", **case)

@@ -143,10 +143,14 @@ attention = {
     "padded": flags,
     "packed": flags,
     "rate": rates,
+    "window": st.sampled_from([0, 0, 1, 60]),
+    "cap": st.sampled_from([0.0, 1.5]),
 }
 
 
-def check_attention(kernels, device, dtype, batch, tokens, kv_heads, group, head_dim, alibi, padded, packed, rate):
+def check_attention(
+    kernels, device, dtype, batch, tokens, kv_heads, group, head_dim, alibi, padded, packed, rate, window=0, cap=0.0
+):
     def run(kernels, make):
         counts = kv_heads * group, kv_heads, kv_heads
         qkv = make.leaf(batch * tokens, sum(counts), head_dim).split(counts, 1)
@@ -156,7 +160,8 @@ def check_attention(kernels, device, dtype, batch, tokens, kv_heads, group, head
             x.to(make.device) if used else None for x, used in ((real, padded), (begins, packed), (slopes, alibi))
         )
         sequences = training.Sequences.of(batch, tokens, real, begins)
-        return [kernels.attention(*qkv, ops.Scoring(head_dim**-0.5, slopes), sequences, training.Dropout.draw(rate))]
+        scoring = ops.Scoring(head_dim**-0.5, slopes, window, cap=0.0 if alibi else cap)
+        return [kernels.attention(*qkv, scoring, sequences, training.Dropout.draw(rate))]
 
     compare(kernels, device, dtype, run)
 

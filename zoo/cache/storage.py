@@ -43,15 +43,15 @@ class KVCache:
     @classmethod
     def behind(cls, cache: DynamicCache, layout: CacheLayout, batch: int, new_tokens: int) -> "KVCache":
         """The buffer that holds `cache`'s contents, with room for `new_tokens` more."""
-        tensors, known = compat.cached_tensors(cache), _behind.get(cache)
+        tensors, known, length = compat.cached_tensors(cache), _behind.get(cache), cache.get_seq_length()
         # Once transformers has cropped, reordered or extended the cache, it holds other tensors. Those are
         # copied, never written over, as someone may still be looking at them.
-        if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors):
+        if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors, length):
             known.reserve(new_tokens)
             return known
-        length = tensors[0].shape[-2] if tensors else 0
         shape = (batch, layout.kv_heads, length, layout.head_dim)
-        if tensors and (len(tensors) != 2 * layout.layers or any(tensor.shape != shape for tensor in tensors)):
+        is_alike = all((*tensor.shape[:2], length, *tensor.shape[3:]) == shape for tensor in tensors)
+        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(cache, length)):
             raise InputError(
                 f"The cache holds {len(tensors) // 2} layers of shape {tuple(tensors[0].shape)}, but this call needs "
                 f"{layout.layers} of {shape}. Pass a cache that this model made for this batch, or an empty one."
@@ -59,7 +59,12 @@ class KVCache:
         fresh = cls(layout, batch, length + new_tokens)
         fresh.length = length
         if tensors:
-            torch._foreach_copy_(fresh._views(), tensors)
+            # A layer with a window holds only its last keys.
+            parts = [
+                view.tensor_split([length - x.shape[2]], 2) for view, x in zip(fresh._views(), tensors, strict=True)
+            ]
+            torch._foreach_zero_([dropped for dropped, _ in parts])
+            torch._foreach_copy_([held for _, held in parts], tensors)
         return fresh
 
     @property
@@ -81,16 +86,16 @@ class KVCache:
         view.point_at(self.storage, self.length, positions)
 
     def publish(self, cache: DynamicCache) -> None:
-        self._published = self._views()
-        compat.set_cached_tensors(cache, self._published)
+        compat.set_cached_tensors(cache, self._views())
+        self._published = tuple(compat.cached_tensors(cache))
         _behind[cache] = self
 
     def _views(self) -> tuple[Tensor, ...]:
         return self.storage.flatten(0, 1)[..., : self.length, :].unbind()
 
-    def _is_showing(self, tensors: list[Tensor]) -> bool:
+    def _is_showing(self, tensors: list[Tensor], length: int) -> bool:
         same = len(tensors) == len(self._published) > 0 and all(map(operator.is_, tensors, self._published))
-        return same and tensors[0].shape[-2] == self.length
+        return same and length == self.length
 
     def _allocate(self, layout: CacheLayout, length: int, spare: bool) -> Tensor:
         capacity = length + max(MIN_HEADROOM, length // 4)

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -153,11 +154,13 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
 
 
-def is_plain_cache(cache: Any) -> bool:
-    return (
-        type(cache) is DynamicCache
-        and not cache.offloading
-        and all(type(layer) is DynamicLayer for layer in cache.layers)
+def is_plain_cache(cache: Any, windows: Sequence[int]) -> bool:
+    """Its layers may drop keys, but only those that lie outside the `windows` of the model's."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    return all(
+        type(layer) is DynamicLayer or (type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window)
+        for layer, window in zip(cache.layers, chain(windows, repeat(0)), strict=False)
     )
 
 
@@ -173,30 +176,46 @@ def set_cached_tensors(cache: DynamicCache, tensors: tuple[Tensor, ...]) -> None
     for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2], strict=False):
         if not layer.is_initialized:
             layer.lazy_initialization(keys, values)
+        if layer.is_sliding:
+            layer.cumulative_length = keys.shape[-2]
+            if not layer.record_past:
+                keys, values = (tensor[..., 1 - layer.sliding_window :, :] for tensor in (keys, values))
         layer.keys, layer.values = keys, values
+
+
+def holds_enough(cache: DynamicCache, length: int) -> bool:
+    """Whether each layer has all of the `length` keys before that a new token may see."""
+    for layer in cache.layers:
+        least = min(length, layer.sliding_window - 1) if layer.is_sliding else length
+        if layer.get_seq_length() != length or not least <= layer.keys.shape[-2] <= length:
+            return False
+    return True
 
 
 def is_rope_buffer(name: str) -> bool:
     return name.endswith("inv_freq")
 
 
-def rope_frequencies(rotary: Any) -> tuple[int | None, Callable[[int], Tensor]]:
-    """The length past which a rotary module's frequencies change, and its frequencies at a length."""
-    kind, config = rotary.rope_type, rotary.config
+def rope_settings(rotary: Any, layer_type: str = "") -> tuple[float, int | None, Callable[[int], Tensor]]:
+    """A rotary module's scale, the length past which its frequencies change, and its frequencies at a length."""
+    prefix, config = layer_type and f"{layer_type}_", rotary.config
+    kind = rotary.rope_type[layer_type] if layer_type else rotary.rope_type
+    scale = float(getattr(rotary, f"{prefix}attention_scaling"))
     if kind == "longrope":
-        limit = config.rope_parameters["original_max_position_embeddings"]
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        limit = parameters["original_max_position_embeddings"]
     elif "dynamic" in kind:
         limit = rotary.original_max_seq_len
     else:
-        return None, lambda length: rotary.inv_freq
+        return scale, None, lambda length: getattr(rotary, f"{prefix}inv_freq")
 
     def at(length: int) -> Tensor:
         if length <= limit:
-            return rotary.original_inv_freq
+            return getattr(rotary, f"{prefix}original_inv_freq")
         # A tensor, as in the module's own call: the arithmetic then rounds alike.
-        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=torch.tensor(length))[0]
+        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=torch.tensor(length), layer_type=layer_type or None)[0]
 
-    return limit, at
+    return scale, limit, at
 
 
 class ForwardSteps:
@@ -208,6 +227,7 @@ class ForwardSteps:
     def prefill(self, input_ids: Tensor) -> Tensor:
         is_first = not self._config.is_assistant
         self._outputs = self._model._prefill(input_ids, self._config, self._arguments, is_first_iteration=is_first)
+        self._arguments[CACHE] = getattr(self._outputs, CACHE)  # Phi-3 starts a new one for a long prompt
         return self._outputs.logits[:, -1]
 
     def step(self, sequences: Tensor) -> Tensor:

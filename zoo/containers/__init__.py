@@ -5,6 +5,17 @@ from zoo.containers.bloom import BloomContainer
 from zoo.containers.gpt2 import GPT2Container
 from zoo.containers.llama import LlamaContainer
 from zoo.containers.opt import OPTContainer
+from zoo.containers.parallel import ParallelContainer
+from zoo.containers.sandwich import SandwichContainer
 from zoo.containers.stack import Stack
 
-__all__ = ["BloomContainer", "Container", "GPT2Container", "LlamaContainer", "OPTContainer", "Stack"]
+__all__ = [
+    "BloomContainer",
+    "Container",
+    "GPT2Container",
+    "LlamaContainer",
+    "OPTContainer",
+    "ParallelContainer",
+    "SandwichContainer",
+    "Stack",
+]

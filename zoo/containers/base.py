@@ -14,9 +14,9 @@ class Container(ABC):
     Training runs the same `forward` on the parts of `zoo.containers.training`.
     """
 
-    attn_norm: ops.Norm
+    attn_norm: ops.Norm | None
     attention: Attention
-    mlp_norm: ops.Norm
+    mlp_norm: ops.Norm | None
     mlp: MLP
 
     @abstractmethod

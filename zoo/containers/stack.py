@@ -18,19 +18,25 @@ class Stack:
     blocks: tuple[Container, ...]
     final_norm: ops.Norm | None
     project_out: ops.Linear | None
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
 
     @cached_property
     def layout(self) -> ops.CacheLayout:
         attention, table = self.blocks[0].attention, self.embedding.tokens
         return ops.CacheLayout(len(self.blocks), attention.qkv.key.count, attention.head_dim, table.dtype, table.device)
 
+    @cached_property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(block.attention.scoring.window for block in self.blocks)
+
     def frequencies(self, length: int) -> Tensor | None:
         return None if self.rotary is None else self.rotary.frequencies(length)
 
     def context(self, cache: ops.CacheView, positions: Tensor, frequencies: Tensor | None) -> Context:
         if self.rotary is None or frequencies is None:
-            return Context(cache, None)
-        return Context(cache, ops.rope_table(positions, frequencies, self.rotary.scale))
+            return Context(cache, {})
+        return Context(cache, self.rotary.tables(positions, frequencies))
 
     def forward(self, inputs: Tensor, positions: Tensor, context: Context, trace: list[Tensor] | None = None) -> Tensor:
         """The last block's output. `trace` collects each block's input."""
@@ -58,5 +64,6 @@ class Stack:
 
     def logits(self, x: Tensor, head: ops.Linear) -> Tensor:
         x, norm = (x, self.final_norm) if self.project_out is None else (self.hidden_state(x), None)
-        logits, part = ops.linear(x, head, norm=norm, dtype=torch.float32), self.embedding.part
+        logits = ops.linear(x, head, norm=norm, dtype=torch.float32, scale=self.logit_scale, cap=self.logit_cap)
+        part = self.embedding.part
         return logits if part is None else ops.all_reduce(logits, part.team, part.first, self.embedding.vocab)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from einops import repeat
+from einops import rearrange, repeat
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -29,11 +29,15 @@ class Pass:
     kernels: Kernels
     dtype: torch.dtype
     sequences: Sequences
-    rope: Tensor | None
+    ropes: dict[str, Tensor]
     recomputes_mlp: bool = False
 
-    def norm(self, x: "Stream", norm: ops.Norm) -> "Stream":
+    def norm(self, x: "Stream", norm: ops.Norm | None) -> "Stream":
         return Stream(self, x.read(norm, torch.float32))
+
+    def add(self, x: "Stream", branch: "Stream", norm: ops.Norm | None, scale: float) -> "Stream":
+        added = branch.read(norm)
+        return Stream(self, x.read(), Branch(added if scale == 1 else added * scale))
 
     def project(self, x: Tensor, *linears: Any, adds_bias: bool = False) -> list[Branch]:
         """Unless it `adds_bias`, that is left to the next op."""
@@ -57,6 +61,8 @@ class Stream:
     dropout: Dropout = NO_DROPOUT
 
     def read(self, norm: ops.Norm | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
+        if norm is not None and norm.kind == "rms_plus_one" and norm.weight is not None:
+            norm = ops.Norm("rms", norm.eps, 1 + norm.weight.float())
         self.residual, out = self.context.kernels.residual_norm(self.residual, self.branch, self.dropout, norm, dtype)
         self.branch, self.dropout = None, NO_DROPOUT
         return out.to(dtype)
@@ -68,18 +74,31 @@ class TrainingAttention:
     weight_dropout: float
     out_dropout: float
 
-    def __call__(self, x: Stream, context: Pass, *, residual: Stream, norm: ops.Norm | None = None) -> Stream:
+    def __call__(
+        self, x: Stream, context: Pass, *, residual: Stream | None = None, norm: ops.Norm | None = None
+    ) -> Stream:
         kernels, sequences, scoring = context.kernels, context.sequences, self.weights.scoring
         query, key, value = self._heads(x.read(norm, context.dtype), context)
-        if context.rope is not None:
-            query, key = kernels.rope(query, context.rope), kernels.rope(key, context.rope)
+        if norms := self.weights.head_norms:
+            query, key = _normed(query, norms.query, context), _normed(key, norms.key, context)
+        if self.weights.rope in context.ropes:
+            query, key = (self._rotated(heads, context.ropes[self.weights.rope], kernels) for heads in (query, key))
         attended = kernels.attention(query, key, value, scoring, sequences, Dropout.draw(self.weight_dropout))
-        if scoring.average_when_blind and (blind := sequences.blind()) is not None:
+        blind = sequences.within(scoring.window, query.device).blind() if scoring.average_when_blind else None
+        if blind is not None:
             means = value.unflatten(0, blind.shape).mean(1)
             means = repeat(means, "b h d -> (b t) (h g) d", t=sequences.tokens, g=query.shape[1] // key.shape[1])
             attended = torch.where(blind.view(-1, 1, 1), means, attended)
         (branch,) = context.project(attended.flatten(1), self.weights.out)
-        return Stream(context, residual.read(), branch, Dropout.draw(self.out_dropout))
+        return Stream(context, residual.read() if residual else None, branch, Dropout.draw(self.out_dropout))
+
+    def _rotated(self, heads: Tensor, table: Tensor, kernels: Kernels) -> Tensor:
+        width = table.shape[1]
+        turning = heads if width == heads.shape[2] else heads[..., :width]
+        if self.weights.pairs_neighbours:  # they stay in this order, which is the same for queries and keys
+            turning = rearrange(turning, "rows heads (pairs two) -> rows heads (two pairs)", two=2)
+        turned = kernels.rope(turning, table)
+        return turned if width == heads.shape[2] else torch.cat([turned, heads[..., width:]], 2)
 
     def _heads(self, x: Tensor, context: Pass) -> list[Tensor]:
         parts, dim = self.weights.qkv.parts, self.weights.head_dim
@@ -88,7 +107,14 @@ class TrainingAttention:
             return [branch.product.unflatten(1, (-1, dim)) for branch in branches]
         if parts[0].stride == dim:
             return list(branches[0].product.unflatten(1, (-1, dim)).split([part.count for part in parts], 1))
-        return list(branches[0].product.unflatten(1, (-1, 3, dim)).unbind(2))
+        runs = branches[0].product.unflatten(1, (parts[1].count, -1, dim)).split([parts[0].run, 1, 1], 2)
+        return [heads.flatten(1, 2) for heads in runs]
+
+
+def _normed(heads: Tensor, norm: ops.Norm, context: Pass) -> Tensor:
+    """Each head by itself, or all together if the norm is as wide as that."""
+    rows = heads.reshape(-1, heads.shape[2] if norm.weight is None else len(norm.weight))
+    return Stream(context, None, Branch(rows)).read(norm, heads.dtype).view(heads.shape)
 
 
 @dataclass(frozen=True)
@@ -96,16 +122,18 @@ class TrainingMLP:
     weights: MLP
     dropout: float
 
-    def __call__(self, x: Stream, *, residual: Stream, norm: ops.Norm | None = None) -> Stream:
+    def __call__(self, x: Stream, *, residual: Stream | None = None, norm: ops.Norm | None = None) -> Stream:
         context, mlp = x.context, self.weights
 
         def run(x: Tensor) -> Branch:
-            up, *gate = context.project(x, *filter(None, (mlp.up, mlp.gate)))
+            up, *gate = context.project(x, *filter(None, (mlp.up, mlp.gate)), adds_bias=mlp.is_packed)
+            if mlp.is_packed:
+                *gate, up = map(Branch, up.product.chunk(2, 1))
             return context.project(context.kernels.activate(up, gate[0] if gate else None, mlp.activation), mlp.down)[0]
 
         normed = x.read(norm, context.dtype)
         branch = checkpoint(run, normed, use_reentrant=False) if context.recomputes_mlp else run(normed)
-        return Stream(context, residual.read(), branch, Dropout.draw(self.dropout))
+        return Stream(context, residual.read() if residual else None, branch, Dropout.draw(self.dropout))
 
 
 @dataclass(frozen=True)
@@ -121,6 +149,8 @@ class Ends:
     def enter(self, x: Tensor, positions: Tensor, context: Pass) -> Tensor:
         """From the tokens' embeddings to the first block's input."""
         embedding = self.embedding
+        if embedding.input_scale != 1:
+            x = x.float() * embedding.input_scale
         if embedding.project is not None:
             x = context.project(x.to(context.dtype), embedding.project, adds_bias=True)[0].product
         x = x.float()

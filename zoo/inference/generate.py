@@ -55,7 +55,7 @@ def fused_sample(
 ) -> Any:
     config = generation_config
     found = None if synced_gpus or not _loop_serves(config, arguments) else _bind(model)
-    if found is None:
+    if found is None or not _model_allows(found[0], config, input_ids, arguments):
         return original(
             model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **arguments
         )
@@ -105,12 +105,17 @@ def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
     mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
     return (
         bool(arguments.get("use_cache"))
-        and compat.is_plain_cache(arguments.get(compat.CACHE))
         and not (config.output_attentions or config.output_hidden_states)
         and all(value is None or value is False for value in others)
         and (mask is None or bool(((mask == 0) | (mask == 1)).all()))
         and (position_ids is None or not position_ids.is_floating_point())
     )
+
+
+def _model_allows(binding: Binding, config: GenerationConfig, input_ids: Tensor, arguments: dict[str, Any]) -> bool:
+    restart = binding.policy.restart_length()
+    starts_over = restart is not None and input_ids.shape[1] <= restart < (config.max_length or math.inf)
+    return not starts_over and compat.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
 
 
 def _bind(model: Any) -> tuple[Binding, ops.Linear] | None:

@@ -38,7 +38,7 @@ def read_head(model: Any, backbone: nn.Module, binding: Binding) -> ops.Linear:
     if linear is None or linear.features > len(binding.stack.embedding.tokens):
         raise Fallback("the head is not a plain linear layer over the model's vocabulary")
     if (forward := original_class(model).forward) not in binding.plain_heads:
-        binding.plain_heads[forward] = head_is_plain(model, backbone, head)
+        binding.plain_heads[forward] = head_is_plain(model, backbone, head, binding.stack)
     if not binding.plain_heads[forward]:
         raise Fallback("the logits are more than a projection of the hidden state")
     return linear

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ def read_request(
     cache = next((given.pop(name) for name in compat.CACHE_NAMES if name in given), None)
     if given:
         raise Fallback(f"the argument {min(given)} was passed")
-    if cache is not None and not compat.is_plain_cache(cache):
+    if cache is not None and not compat.is_plain_cache(cache, binding.stack.windows):
         raise Fallback(f"the cache is not a plain DynamicCache ({type(cache).__name__})")
     if torch.is_grad_enabled():
         differentiable = (embeds, mask, *(() if cache is None else compat.cached_tensors(cache)))
@@ -67,6 +68,8 @@ def read_request(
     if cache is None and use_cache:
         require_cache_memory(layout, batch, tokens)
         cache = DynamicCache(config=config)
+        if not compat.is_plain_cache(cache, binding.stack.windows):
+            raise Fallback("the config asks for a cache that drops keys")
     padding = read_mask(mask, shape, past, layout.device)
     if position_ids is None:
         position_ids = binding.policy.default_positions(
@@ -139,9 +142,8 @@ def read_mask(mask: Any, shape: torch.Size, past: int, device: torch.device) -> 
 
 
 def check_positions(embedding: Embedding, lowest: int, highest: int) -> None:
-    if embedding.positions is None:
+    if (limit := embedding.position_limit) == sys.maxsize:
         return
-    limit = embedding.position_limit
     if highest >= limit or lowest < -embedding.position_offset:
         raise OutOfRangeError(
             f"Position {highest if highest >= limit else lowest} is outside this model's {limit} learned positions. "

@@ -20,6 +20,7 @@ from zoo.containers import Stack
 from zoo.containers.parts import Context
 from zoo.errors import UnsupportedError
 from zoo.inject.swap import original_class
+from zoo.ops.reference.attention import capped
 from zoo.policies import DecoderPolicy
 
 BATCH, TOKENS, PADDING = 2, 10, 3
@@ -134,7 +135,7 @@ def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[T
     mask[1, : min(PADDING, tokens - 1)] = False
     indices, extra = torch.arange(tokens, device=device), {}
     if stack.rotary is not None and "position_ids" in inspect.signature(backbone.forward).parameters:
-        span = min(stack.rotary.steady_length or POSITION_RANGE, POSITION_RANGE)
+        span = min(stack.rotary.steady_length or POSITION_RANGE, POSITION_RANGE, embedding.position_limit)
         positions = extra["position_ids"] = (indices * (span - 1) // tokens)[None]
     else:
         positions = policy.default_positions(indices, mask)
@@ -173,8 +174,8 @@ def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool:
-    """Whether the model's logits are `head(hidden state)` and nothing more: no scale, cap or mask."""
+def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear, stack: Stack) -> bool:
+    """Whether the model's logits are `head(hidden state)`, with the stack's scale and cap and nothing more."""
     seen: list[Tensor] = []
     marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).repeat(1, 2, 1)
 
@@ -188,4 +189,6 @@ def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool
     ids = torch.ones(1, 2, dtype=torch.long, device=head.weight.device)
     with own_hook(backbone, keep_hidden), own_hook(head, replace_logits):
         logits = root(input_ids=ids, use_cache=False, return_dict=True).logits
-    return len(seen) == 2 and torch.equal(*seen) and torch.equal(logits.to(marker), marker)
+    expected = capped(marker.float() * stack.logit_scale, stack.logit_cap)
+    rounding = 0 if (stack.logit_scale, stack.logit_cap) == (1, 0) else 4 * torch.finfo(marker.dtype).eps
+    return len(seen) == 2 and torch.equal(*seen) and torch.allclose(logits.float(), expected, rounding, 0)

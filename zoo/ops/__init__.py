@@ -2,10 +2,10 @@
 
 from zoo.ops.abi import DTYPES
 from zoo.ops.backends import REFERENCE, Backend, select_backend, summing_backend, using
-from zoo.ops.fused import advance, all_reduce, attention, embed, linear, norm, qkv, rope_table, sample
+from zoo.ops.fused import advance, all_reduce, attention, embed, linear, norm, qkv, rope_table, rotate, sample
 from zoo.ops.state import CacheLayout, CacheView, SampleSettings, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, HeadNorms, Heads, LearnedBias, Linear, Norm, Scoring
 
 __all__ = [
     "DTYPES",
@@ -15,7 +15,9 @@ __all__ = [
     "Backend",
     "CacheLayout",
     "CacheView",
+    "HeadNorms",
     "Heads",
+    "LearnedBias",
     "Linear",
     "Norm",
     "SampleSettings",
@@ -30,6 +32,7 @@ __all__ = [
     "norm",
     "qkv",
     "rope_table",
+    "rotate",
     "sample",
     "select_backend",
     "summing_backend",

@@ -13,7 +13,7 @@ from zoo.ops.abi import DTYPES
 from zoo.ops.backends import active
 from zoo.ops.state import CacheView, SampleState, check_tensor
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, HeadNorms, Linear, Norm, Scoring
 
 
 def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None, first: int = 0) -> Tensor:
@@ -24,10 +24,18 @@ def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None, first: int
     return active.get().embed(ids, table, residual, first)
 
 
-def norm(x: Tensor, norm: Norm | None, dtype: torch.dtype = torch.float32) -> Tensor:
-    """LayerNorm or RMSNorm; with neither, a cast."""
+def norm(
+    x: Tensor,
+    norm: Norm | None,
+    dtype: torch.dtype = torch.float32,
+    *,
+    scale: float = 1.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """scale * norm(x) + residual, with LayerNorm, RMSNorm or neither."""
     _check_input(x, norm)
-    return active.get().norm(x, norm, dtype)
+    check_tensor("the residual", residual, x.shape, torch.float32, x.device)
+    return active.get().norm(x, norm, dtype, scale, residual)
 
 
 def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -46,25 +54,32 @@ def linear(
     gate: Linear | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
+    scale: float = 1.0,
+    cap: float = 0.0,
 ) -> Tensor:
-    """activation(linear(n)) + residual, where n = norm(x). With a gate: activation(gate(n)) * linear(n) + residual."""
+    """scale * y + residual, where n = norm(x), and y = activation(linear(n)) or activation(gate(n)) * linear(n).
+
+    With a `cap`, the first term t becomes cap * tanh(t / cap).
+    """
     _check_input(x, norm)
     _check_linear(linear, x, linear.features, linear.weight.dtype)
     if gate is not None:
         _check_linear(gate, x, linear.features, linear.weight.dtype)
     check_tensor("the residual", residual, (x.shape[0], linear.features), torch.float32, x.device)
-    return active.get().linear(x, linear, norm, activation, gate, residual, dtype)
+    return active.get().linear(x, linear, norm, activation, gate, residual, dtype, scale, cap)
 
 
 def qkv(x: Tensor, qkv: QKV, cache: CacheView, layer: int, *, norm: Norm | None, rope: Tensor | None) -> Tensor:
     """Projects norm(x), rotates queries and keys, writes keys and values to the cache, and returns the queries."""
     _check_input(x, norm)
-    _check_cache(x, cache, layer)
+    _check_cache(x, cache, layer, writes=True)
     layout = cache.layout
     for part in qkv.parts:
         _check_linear(part.linear, x, part.linear.features, layout.dtype)
-        end = part.first + (part.count - 1) * part.stride + layout.head_dim
-        if part.first < 0 or part.count < 1 or part.stride < layout.head_dim or end > part.linear.features:
+        if part.run < 1 or part.count % part.run or (part is not qkv.query and part.run > 1):
+            raise InputError(f"{part.count} heads cannot come in runs of {part.run} here.")
+        end = part.first + (part.count // part.run - 1) * part.stride + (span := part.run * layout.head_dim)
+        if part.first < 0 or part.count < 1 or part.stride < span or end > part.linear.features:
             raise InputError(f"{part.count} heads of {layout.head_dim} do not fit in {part.linear.features} features.")
     if not qkv.key.count == qkv.value.count == layout.kv_heads:
         raise InputError(f"The cache has {layout.kv_heads} heads, but the projection has {qkv.key.count}.")
@@ -74,15 +89,47 @@ def qkv(x: Tensor, qkv: QKV, cache: CacheView, layer: int, *, norm: Norm | None,
     return active.get().qkv(x, qkv, norm, rope, cache, layer)
 
 
+def rotate(
+    query: Tensor,
+    cache: CacheView,
+    layer: int,
+    rope: Tensor | None,
+    neighbours: bool = False,
+    norms: HeadNorms | None = None,
+    team: Team | None = None,
+) -> None:
+    """Norms and then rotates the queries and this call's keys in the cache, in place, where `qkv` cannot.
+
+    `rope` may turn only the first features of a head, and pair `neighbours` and not the two halves of those.
+    """
+    heads, layout = _check_queries(query, cache, layer, writes=True), cache.layout
+    if rope is not None:
+        width = min(rope.shape[-1], layout.head_dim) // 2 * 2
+        check_tensor("the RoPE table", rope, (len(query), width), torch.float32, layout.device)
+    squares = None
+    if norms is not None:
+        pair = norms.query, norms.key
+        if len({(norm.kind, norm.eps) for norm in pair}) > 1:
+            raise InputError("The norms of queries and keys must have one kind and one eps.")
+        for norm, count in zip(pair, (heads, layout.kv_heads) if norms.shares else (1, 1), strict=True):
+            if norms.shares and (norm.kind != "rms" or norm.weight is None or norm.bias is not None):
+                raise InputError("A norm that spans heads must be an RMSNorm with weights.")
+            for tensor in (norm.weight, norm.bias):
+                check_tensor("a head norm's weight", tensor, (count * layout.head_dim,), layout.dtype, layout.device)
+        if norms.shares:
+            squares = all_reduce(active.get().head_squares(query, cache, layer, norms.shares), team)
+    active.get().rotate(query, cache, layer, rope, neighbours, norms, squares)
+
+
 def attention(query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
-    """Causal attention over the cache, which holds this call's keys already."""
-    _check_cache(query, cache, layer)
-    layout = cache.layout
-    heads = max(1, query.shape[-1] // (layout.kv_heads * layout.head_dim)) * layout.kv_heads
-    check_tensor("the queries", query, (query.shape[0], heads * layout.head_dim), layout.dtype, layout.device)
+    """Causal attention over the cache, which holds this call's keys already, or cross-attention over a fixed one."""
+    heads, layout = _check_queries(query, cache, layer), cache.layout
     check_tensor("the ALiBi slopes", scoring.slopes, (heads,), torch.float32, layout.device)
-    if scoring.window < 0:
-        raise InputError(f"An attention window cannot be {scoring.window}.")
+    if scoring.window < 0 or (cache.is_fixed and (scoring.window or scoring.learned or scoring.slopes is not None)):
+        raise InputError(f"An attention window cannot be {scoring.window}, and cross-attention knows no distances.")
+    if learned := scoring.learned:
+        check_tensor("a bias", learned.table[0], (heads,), layout.dtype, layout.device)
+        check_tensor("the buckets", learned.buckets, (learned.buckets.numel(),), torch.int32, layout.device)
     return active.get().attention(query, scoring, cache, layer)
 
 
@@ -126,6 +173,17 @@ def _check_linear(linear: Linear, x: Tensor, features: int, dtype: torch.dtype) 
     check_tensor("a projection's bias", linear.bias, (features,), dtype, x.device)
 
 
-def _check_cache(x: Tensor, cache: CacheView, layer: int) -> None:
+def _check_queries(query: Tensor, cache: CacheView, layer: int, writes: bool = False) -> int:
+    """Returns their heads."""
+    _check_cache(query, cache, layer, writes)
+    layout = cache.layout
+    heads = max(1, query.shape[-1] // (layout.kv_heads * layout.head_dim)) * layout.kv_heads
+    check_tensor("the queries", query, (query.shape[0], heads * layout.head_dim), layout.dtype, layout.device)
+    return heads
+
+
+def _check_cache(x: Tensor, cache: CacheView, layer: int, writes: bool) -> None:
+    if writes and cache.is_fixed:
+        raise InputError("A fixed cache takes no keys.")
     if x.shape[0] != cache.batch * cache.tokens or not 0 <= layer < cache.layout.layers:
         raise InputError(f"{x.shape[0]} rows of layer {layer} do not fit a cache for {cache.batch} x {cache.tokens}.")

@@ -4,6 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from ctypes import Structure
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,9 @@ from torch import Tensor
 from zoo.ops.abi import DTYPES, abi
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, HeadNorms, Linear, Norm, Scoring
+
+NORMS = {"layer": abi.NORM_LAYER, "rms": abi.NORM_RMS, "rms_plus_one": abi.NORM_RMS_PLUS_ONE}
 
 
 class NativeBackend(ABC):
@@ -40,9 +43,12 @@ class NativeBackend(ABC):
         self._launch(args, ids=ids, table=table, residual=residual, out=out)
         return out
 
-    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+    def norm(
+        self, x: Tensor, norm: Norm | None, dtype: torch.dtype, scale: float = 1.0, residual: Tensor | None = None
+    ) -> Tensor:
         out = self.empty(x, x.shape[0], x.shape[1], dtype)
-        self._launch(abi.NormArgs(op=abi.OP_NORM, input=self._input(x, norm), out_dtype=DTYPES[dtype]), out=out)
+        args = abi.NormArgs(op=abi.OP_NORM, input=self._input(x, norm), out_dtype=DTYPES[dtype], scale=scale)
+        self._launch(args, out=out, residual=residual)
         return out
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -61,12 +67,14 @@ class NativeBackend(ABC):
         gate: Linear | None,
         residual: Tensor | None,
         dtype: torch.dtype,
+        scale: float = 1.0,
+        cap: float = 0.0,
     ) -> Tensor:
         products = self._library_products(x, norm, [linear] if gate is None else [linear, gate])
         out = self.empty(x, x.shape[0], linear.features, dtype)
         args = abi.LinearArgs(op=abi.OP_LINEAR, input=self._input(x, norm), up=self._projection(linear, products))
         args.dtype, args.out_dtype = DTYPES[linear.weight.dtype], DTYPES[dtype]
-        args.activation = getattr(abi, f"ACT_{activation.upper()}")
+        args.activation, args.scale, args.cap = getattr(abi, f"ACT_{activation.upper()}"), scale, cap
         if gate is not None:
             args.gate = self._projection(gate, products)
         self._launch(args, residual=residual, out=out)
@@ -80,15 +88,43 @@ class NativeBackend(ABC):
             abi.Heads(self._projection(part.linear, products), part.count, part.first, part.stride)
             for part in qkv.parts
         )
-        args.cache = self._cache(cache, layer)
+        args.cache, args.query_run = self._cache(cache, layer), qkv.query.run
         self._launch(args, rope=rope, out=out)
         return out
+
+    def head_squares(self, query: Tensor, cache: CacheView, layer: int, shares: tuple[float, float]) -> Tensor:
+        out, args = self.empty(query, len(query), 2, torch.float32), self._heads(query, cache, layer)
+        args.op, (args.query_share, args.key_share) = abi.OP_HEAD_SQUARES, shares
+        self._launch(args, squares=out)
+        return out
+
+    def rotate(
+        self,
+        query: Tensor,
+        cache: CacheView,
+        layer: int,
+        rope: Tensor | None,
+        neighbours: bool,
+        norms: HeadNorms | None,
+        squares: Tensor | None,
+    ) -> None:
+        args = self._heads(query, cache, layer)
+        args.op, args.pairs, args.neighbours = abi.OP_ROTATE, 0 if rope is None else rope.shape[1] // 2, neighbours
+        if norms is not None:
+            args.norm, args.eps = NORMS[norms.query.kind], norms.query.eps
+            args.query_weight, args.query_bias = self.address(norms.query.weight), self.address(norms.query.bias)
+            args.key_weight, args.key_bias = self.address(norms.key.weight), self.address(norms.key.bias)
+        self._launch(args, rope=rope, squares=squares)
 
     def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
         out = self.empty(query, query.shape[0], query.shape[1], query.dtype)
         args = abi.AttentionArgs(op=abi.OP_ATTENTION, dtype=DTYPES[query.dtype], cache=self._cache(cache, layer))
         args.tokens, args.heads = cache.tokens, query.shape[1] // cache.layout.head_dim
         args.scale, args.window, args.average_when_blind = scoring.scale, scoring.window, scoring.average_when_blind
+        args.cap, args.sees_past = scoring.cap, cache.is_fixed
+        if learned := scoring.learned:
+            args.bucket_bias, args.bucket_stride = self.address(learned.table), learned.table.stride(0)
+            args.buckets, args.reach = self.address(learned.buckets), len(learned.buckets)
         self._launch(args, query=query, slopes=scoring.slopes, out=out)
         return out
 
@@ -121,7 +157,7 @@ class NativeBackend(ABC):
     def _input(self, x: Tensor, norm: Norm | None) -> Structure:
         packed = abi.Input(self.address(x), DTYPES[x.dtype], *x.shape)
         if norm is not None:
-            packed.norm, packed.eps = abi.NORM_LAYER if norm.kind == "layer" else abi.NORM_RMS, norm.eps
+            packed.norm, packed.eps = NORMS[norm.kind], norm.eps
             if norm.weight is not None:
                 packed.norm_dtype = DTYPES[norm.weight.dtype]
                 packed.norm_weight, packed.norm_bias = self.address(norm.weight), self.address(norm.bias)
@@ -134,6 +170,12 @@ class NativeBackend(ABC):
     def _cache(self, cache: CacheView, layer: int) -> Structure:
         layout = cache.layout
         return abi.CacheLayer(self.address(cache.state), layer, cache.batch, layout.kv_heads, layout.head_dim)
+
+    def _heads(self, query: Tensor, cache: CacheView, layer: int) -> Any:
+        heads = query.shape[1] // cache.layout.head_dim
+        return abi.RotateArgs(
+            0, self.address(query), DTYPES[query.dtype], cache.tokens, heads, self._cache(cache, layer)
+        )
 
     def _library_products(self, x: Tensor, norm: Norm | None, linears: list[Linear]) -> dict[Linear, Tensor]:
         dtype = linears[0].weight.dtype

@@ -28,6 +28,7 @@ class CacheView:
     """Where a call of `batch` x `tokens` reads and writes keys and values. It can be pointed at any cache.
 
     If it `has_filler`, the cache may hold fewer sequences. The CUDA kernels then leave the other rows out.
+    If it `is_fixed`, as for cross-attention, the call adds no keys, and each query sees all that are there.
     """
 
     storage: Tensor
@@ -35,8 +36,11 @@ class CacheView:
     pointing: object  # a new one each time that the view is pointed anew
     past: int  # as the reference back end has it; kernels read and advance the one in `state`
 
-    def __init__(self, layout: CacheLayout, batch: int, tokens: int, has_filler: bool = False) -> None:
+    def __init__(
+        self, layout: CacheLayout, batch: int, tokens: int, has_filler: bool = False, is_fixed: bool = False
+    ) -> None:
         self.layout, self.batch, self.tokens, self.has_filler = layout, batch, tokens, has_filler
+        self.is_fixed = is_fixed
         self.state = struct_buffer(abi.CacheState, layout.device)
 
     def point_at(self, storage: Tensor, past: int, key_positions: Tensor | None) -> None:
@@ -48,13 +52,18 @@ class CacheView:
         if not (aligned and storage[0].is_contiguous()):
             raise InputError("The cache must be aligned to 16 bytes, and each of its layers contiguous.")
         check_tensor("key_positions", key_positions, (batch, capacity), torch.int32, layout.device)
-        if not 0 <= past <= capacity - self.tokens:
+        if not (0 < past <= capacity if self.is_fixed else 0 <= past <= capacity - self.tokens):
             raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
         self.storage, self.past, self.key_positions, self.pointing = storage, past, key_positions, object()
         state = abi.CacheState(data=storage.data_ptr(), layer_stride=storage.stride(0), capacity=capacity, past=past)
         state.sequences = batch
         state.key_positions = None if key_positions is None else key_positions.data_ptr()
         write_struct(state, self.state)
+
+    @property
+    def length(self) -> int:
+        """The keys that the call's last query sees."""
+        return self.past + (0 if self.is_fixed else self.tokens)
 
     def release(self) -> None:
         """Lets the cache's memory go."""

@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from zoo.errors import InputError
+
 Activation = Literal["none", "relu", "relu2", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
@@ -20,7 +22,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    kind: Literal["layer", "rms"]
+    kind: Literal["layer", "rms", "rms_plus_one"]  # the last multiplies by 1 + weight
     eps: float
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -28,12 +30,16 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """The features of a projection that are queries, keys or values: head h starts at first + h * stride."""
+    """The features of a projection that are queries, keys or values: head h starts at first + h * stride.
+
+    Query heads may come in runs that lie side by side. `stride` then leads from one run to the next.
+    """
 
     linear: Linear
     count: int
     first: int
     stride: int
+    run: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +54,27 @@ class QKV:
 
 
 @dataclass(frozen=True, eq=False)
+class HeadNorms:
+    """Of each query head and each key head. With `shares`, an RMSNorm of all query heads and one of all key heads."""
+
+    query: Norm
+    key: Norm
+    shares: tuple[float, float] | None = None  # what one square counts in each mean, which ranks add up
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedBias:
+    """A key that lies d before the query gets table[buckets[d]]. The last bucket serves all further keys."""
+
+    table: Tensor  # [buckets, heads], dense only in the last
+    buckets: Tensor  # int32
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.buckets.min() <= self.buckets.max() < len(self.table):
+            raise InputError(f"A bucket lies outside the table's {len(self.table)}.")
+
+
+@dataclass(frozen=True, eq=False)
 class Scoring:
     """How attention scores a key."""
 
@@ -56,3 +83,5 @@ class Scoring:
     window: int = 0  # a query sees this many keys, its own among them; 0 for all
     # A padding token may see no key. SDPA gives it zeros; eager attention gives the mean of all values.
     average_when_blind: bool = False
+    cap: float = 0.0  # a score becomes cap * tanh(score / cap); 0 for none
+    learned: LearnedBias | None = None

@@ -1,6 +1,13 @@
 """What an architecture is. These names are all that a policy outside the package needs."""
 
-from zoo.containers import BloomContainer, GPT2Container, LlamaContainer, OPTContainer
+from zoo.containers import (
+    BloomContainer,
+    GPT2Container,
+    LlamaContainer,
+    OPTContainer,
+    ParallelContainer,
+    SandwichContainer,
+)
 from zoo.policies.bloom import BloomPolicy
 from zoo.policies.decoder import DecoderPolicy
 from zoo.policies.description import (
@@ -10,7 +17,9 @@ from zoo.policies.description import (
     Dropouts,
     Gated,
     Interleaved,
+    Packed,
     Separate,
+    StackSpec,
     StackWeights,
 )
 from zoo.policies.gpt2 import GPT2Policy
@@ -33,6 +42,10 @@ __all__ = [
     "LlamaPolicy",
     "OPTContainer",
     "OPTPolicy",
+    "Packed",
+    "ParallelContainer",
+    "SandwichContainer",
     "Separate",
+    "StackSpec",
     "StackWeights",
 ]

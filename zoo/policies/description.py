@@ -1,6 +1,9 @@
 """The words in which a policy describes an architecture. Each string is the path of a submodule."""
 
+import sys
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from zoo.parallel.split import head_spans
 
@@ -23,7 +26,10 @@ class Concatenated:
 
 @dataclass(frozen=True)
 class Interleaved:
-    """One projection gives the query, key and value of head 0, then those of head 1, and so on."""
+    """One projection gives the query, key and value of head 0, then those of head 1, and so on.
+
+    Where heads share a key and a value, all their queries come before those.
+    """
 
     path: str
 
@@ -36,17 +42,27 @@ class Gated:
     up: str
 
 
+@dataclass(frozen=True)
+class Packed:
+    """As `Gated`, from one projection that gives the gate's features first."""
+
+    path: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockWeights:
-    """Paths within one block."""
+    """Paths within one block. The two norms may be the same."""
 
-    attn_norm: str
+    attn_norm: str | None
     qkv: Separate | Concatenated | Interleaved
+    head_norms: tuple[str, str] | None = None  # of queries and keys: of each head, or of all heads together
     attn_out: str
-    mlp_norm: str
-    mlp_in: str | Gated
+    attn_out_norm: str | None = None  # for a SandwichContainer, as is mlp_out_norm
+    mlp_norm: str | None
+    mlp_in: str | Gated | Packed
     activation: str
     mlp_out: str
+    mlp_out_norm: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +81,26 @@ class StackWeights:
 
 @dataclass(frozen=True, kw_only=True)
 class Dropouts:
-    """Where training drops out. Each path leads to an nn.Dropout, or to an attribute that holds a rate."""
+    """Where training drops out. Each path leads to an nn.Dropout, or to an attribute that holds a rate.
+
+    Where releases of transformers differ, it lists the choices with `|` between them.
+    """
 
     embedding: str | None = None  # within the backbone; the others are within a block
     attention: str | None = None  # of the attention weights
     attn_out: str | None = None
     mlp_out: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackSpec:
+    """Numbers for what comes before the blocks and after them."""
+
+    input_scale: float = 1.0  # of the embeddings, the caller's too
+    frequencies: Tensor | None = None  # of RoPE, where there is no rotary module to read them from
+    max_positions: int = sys.maxsize  # where there is no table to tell that
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +110,9 @@ class AttentionSpec:
     head_dim: int
     scale: float
     alibi_slopes: tuple[float, ...] | None = None
+    cap: float = 0.0  # a score becomes cap * tanh(score / cap)
+    rope: str | None = ""  # the layer's type, if the rotary module goes by that. None for a layer without RoPE
+    pairs_neighbours: bool = False  # RoPE turns features 2i and 2i + 1 together, and not the two halves
 
     def for_rank(self, rank: int, size: int) -> "AttentionSpec":
         queries, keys = (range(*span) for span in head_spans(self.heads, self.kv_heads, size)[rank])

@@ -1,14 +1,14 @@
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
-from zoo.containers import LlamaContainer
+from zoo.containers import Container, LlamaContainer
 from zoo.policies.decoder import DecoderPolicy
 from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, Separate, StackWeights
 
 
 class LlamaPolicy(DecoderPolicy):
-    model_types = ("llama",)
-    container = LlamaContainer
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "internlm3")
+    container: ClassVar[type[Container]] = LlamaContainer
     blocks = "layers"
     stack = StackWeights(tokens="embed_tokens", rotary="rotary_emb", final_norm="norm")
     weights = BlockWeights(

@@ -1,5 +1,6 @@
 """Reads a model's modules as the weights that ops take, and refuses any module that it does not know."""
 
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ ACTIVATIONS: dict[str, ops.Activation] = {
     "NewGELUActivation": "gelu_tanh",
 }
 
+PLAIN_LINEARS = ("FalconLinear",)
+
 
 class Reader:
     def __init__(self, module: nn.Module, prefix: str = "", claimed: set[int] | None = None) -> None:
@@ -49,7 +52,7 @@ class Reader:
 
     def linear(self, path: str) -> ops.Linear:
         module = self.find(path)
-        if type(module) not in (nn.Linear, Conv1D):
+        if type(module) not in (nn.Linear, Conv1D) and type(module).__name__ not in PLAIN_LINEARS:
             raise self._unknown(path, "linear layer")
         weight = self._claim(module.weight)
         return ops.Linear(weight.t() if type(module) is Conv1D else weight, self._claim_any(module.bias))
@@ -60,14 +63,20 @@ class Reader:
             raise self._unknown(path, "embedding")
         return self._claim(module.weight)
 
-    def norm(self, path: str) -> ops.Norm:
+    def table_scale(self, path: str) -> float:
+        """What an embedding multiplies its rows by. It rounds that to their type first."""
+        module = self.find(path)
+        scale = getattr(module, "embed_scale", 1.0)
+        return float(scale.to(module.weight.dtype) if isinstance(scale, Tensor) else scale)
+
+    def norm(self, path: str, adds_one: bool = False) -> ops.Norm:
         module = self.find(path)
         if type(module) is nn.LayerNorm:
             return ops.Norm("layer", module.eps, self._claim_any(module.weight), self._claim_any(module.bias))
         eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
         if not type(module).__name__.endswith("RMSNorm") or eps is None:
             raise self._unknown(path, "norm")
-        return ops.Norm("rms", eps, self._claim_any(module.weight))
+        return ops.Norm("rms_plus_one" if adds_one else "rms", eps, self._claim_any(module.weight))
 
     def activation(self, path: str) -> ops.Activation:
         module = self.find(path)
@@ -77,16 +86,15 @@ class Reader:
             raise self._unknown(path, "activation")
         return ACTIVATIONS[type(module).__name__]
 
-    def rotary(self, path: str, head_dim: int, device: torch.device) -> Rotary:
-        module = self.find(path)
-        if not isinstance(getattr(module, "rope_type", None), str):
-            raise self._unknown(path, "rotary embedding")
-        if 2 * module.inv_freq.numel() != head_dim:
-            raise UnsupportedError(f"{self.prefix}{path} rotates only a part of each head")
-        return Rotary(float(module.attention_scaling), *compat.rope_frequencies(module), device)
+    def rotary(self, path: str, kinds: Sequence[str], device: torch.device) -> Rotary:
+        try:
+            scales, limits, sources = zip(*(compat.rope_settings(self.find(path), kind) for kind in kinds), strict=True)
+        except (AttributeError, KeyError, TypeError):
+            raise self._unknown(path, "rotary embedding") from None
+        return Rotary(dict(zip(kinds, scales, strict=True)), min(filter(None, limits), default=None), sources, device)
 
     def qkv(self, layout: Separate | Concatenated | Interleaved, spec: AttentionSpec) -> ops.QKV:
-        dim, counts = spec.head_dim, (spec.heads, spec.kv_heads, spec.kv_heads)
+        dim, counts, run = spec.head_dim, (spec.heads, spec.kv_heads, spec.kv_heads), 1
         if isinstance(layout, Separate):
             linears = [self.linear(path) for path in (layout.query, layout.key, layout.value)]
             firsts, stride, features = (0, 0, 0), dim, [count * dim for count in counts]
@@ -94,14 +102,13 @@ class Reader:
             linears, features = [self.linear(layout.path)] * 3, [sum(counts) * dim] * 3
             if isinstance(layout, Concatenated):
                 firsts, stride = (0, spec.heads * dim, (spec.heads + spec.kv_heads) * dim), dim
-            elif spec.heads == spec.kv_heads:
-                firsts, stride = (0, dim, 2 * dim), 3 * dim
             else:
-                raise UnsupportedError("interleaved projections need as many KV heads as query heads")
+                run = spec.heads // spec.kv_heads
+                firsts, stride = (0, run * dim, (run + 1) * dim), (run + 2) * dim
         if [linear.features for linear in linears] != features or spec.heads % spec.kv_heads:
             heads = f"{spec.heads} query and {spec.kv_heads} KV heads of size {dim}"
             raise UnsupportedError(f"the projections of {self.prefix[:-1]} do not hold {heads}")
-        return ops.QKV(*(ops.Heads(*part, stride) for part in zip(linears, counts, firsts, strict=True)))
+        return ops.QKV(*map(ops.Heads, linears, counts, firsts, [stride] * 3, (run, 1, 1)))
 
     def _claim(self, parameter: Tensor) -> Tensor:
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:

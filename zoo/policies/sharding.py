@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from zoo.errors import InputError, UnsupportedError
 from zoo.parallel.layers import Role, splits_of
 from zoo.parallel.split import ALIGNMENT, Span, Split, even_spans, head_spans
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import Concatenated, Gated, Separate
+from zoo.policies.description import AttentionSpec, BlockWeights, Concatenated, Gated, Packed, Separate
 from zoo.policies.reader import Reader
 
 Spans = list[list[Span]]  # by rank
@@ -86,13 +87,32 @@ def add_policy(plan: ShardPlan, policy: DecoderPolicy, backbone: nn.Module, root
             ]
             plan.add(layer(names.qkv.path), "outputs", joined)
         else:
-            plan.add(layer(names.qkv.path), "outputs", [[(3 * a, 3 * b) for a, b in own] for own in queries])
+            plan.add(layer(names.qkv.path), "outputs", [_interleaved(spec, *own) for own in heads])
         plan.add(layer(names.attn_out), "inputs", queries)
-        for path in (names.mlp_in.gate, names.mlp_in.up) if isinstance(names.mlp_in, Gated) else (names.mlp_in,):
-            plan.add_evenly(layer(path), "outputs")
-        plan.add_evenly(layer(names.mlp_out), "inputs")
+        _add_mlp(plan, names, layer)
     if root is not None:
         plan.add_vocabulary(reader.find(policy.stack.tokens), root.get_output_embeddings())
+
+
+def _interleaved(spec: AttentionSpec, queries: Span, keys: Span) -> list[Span]:
+    """Whole groups, or some of one group's queries with its key and value."""
+    group, dim = spec.heads // spec.kv_heads, spec.head_dim
+    start, stop = (kv_head * (group + 2) * dim for kv_head in keys)
+    if queries == (keys[0] * group, keys[1] * group):
+        return [(start, stop)]
+    first, last = (start + (head - keys[0] * group) * dim for head in queries)
+    return [(first, last), (stop - 2 * dim, stop)]
+
+
+def _add_mlp(plan: ShardPlan, names: BlockWeights, layer: Callable[[str], nn.Module]) -> None:
+    plan.add_evenly(down := layer(names.mlp_out), "inputs")
+    split, mlp_in = plan.layers[down][1], names.mlp_in
+    if isinstance(mlp_in, Packed):
+        twice = [[(at + a, at + b) for at in (0, split.length) for a, b in own] for own in split.spans]
+        plan.add(layer(mlp_in.path), "outputs", twice)
+        return
+    for path in (mlp_in.gate, mlp_in.up) if isinstance(mlp_in, Gated) else (mlp_in,):
+        plan.add_evenly(layer(path), "outputs")
 
 
 def plan_by_styles(model: nn.Module, styles: dict[str, str] | None, size: int) -> ShardPlan:

@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
 from zoo.containers import Container
-from zoo.containers.parts import Embedding, Rotary
+from zoo.containers.parts import Rotary
 from zoo.containers.training import Adapted, Ends, TrainingAttention, TrainingMLP
 from zoo.errors import UnsupportedError
-from zoo.policies.decoder import DecoderPolicy, build_block, count_blocks
+from zoo.policies.decoder import DecoderPolicy, build_block, build_embedding, build_rotary, count_blocks, read_norm
 from zoo.policies.description import Dropouts
 from zoo.policies.reader import Reader
 
@@ -39,6 +39,12 @@ class LiveReader(Reader):
     def rate(self, path: str | None) -> float:
         if path is None:
             return 0.0
+        if "|" in path:
+            first, _, others = path.partition("|")
+            try:
+                return self.rate(first)
+            except UnsupportedError:
+                return self.rate(others)
         found, owner = self.find(path), path.rpartition(".")[0]
         if type(found) is nn.Dropout:
             self.claimed.add(id(found))
@@ -67,19 +73,12 @@ class TrainingStack:
     def ends(self) -> Ends:
         reader, names = self.reader, self.policy.stack
         lookup: Any = reader.called(names.tokens)
-        embedding = Embedding(
-            tokens=lookup.weight,
-            project=reader.optional(reader.linear, names.project_in),
-            positions=reader.optional(reader.table, names.positions),
-            position_offset=names.position_offset,
-            norm=reader.optional(reader.norm, names.embed_norm),
-        )
-        last = reader.optional(reader.norm, names.final_norm), reader.optional(reader.linear, names.project_out)
+        embedding = build_embedding(self.policy, reader, lookup.weight)
+        last = read_norm(self.policy, reader, names.final_norm), reader.optional(reader.linear, names.project_out)
         return Ends(lookup, embedding, reader.rate(self.dropouts.embedding), *last)
 
     def rotary(self, device: torch.device) -> Rotary | None:
-        head_dim = self.policy.attention(self.blocks[0]).head_dim
-        return self.reader.optional(self.reader.rotary, self.policy.stack.rotary, head_dim, device)
+        return build_rotary(self.policy, self.reader, device)
 
     def container(self, index: int, device: torch.device) -> Container:
         reader, names = self.reader.within(f"{self.policy.blocks}.{index}"), self.dropouts

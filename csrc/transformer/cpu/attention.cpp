@@ -1,4 +1,4 @@
-// Causal attention over the cache, with grouped heads, padding, ALiBi and a sliding window.
+// Attention over the cache, with grouped heads, padding, ALiBi or a learned bias, a cap and a sliding window.
 // Keys are taken block by block under a running softmax, so memory does not grow with the length.
 #include <cfloat>
 
@@ -30,11 +30,17 @@ struct Head {
 
   i64 row(i64 token) const { return ((sequence * args.tokens + token) * args.heads + head) * dim; }
   i64 first_key(i64 token) const { return args.window ? std::max<i64>(0, end_key(token) - args.window) : 0; }
-  i64 end_key(i64 token) const { return state.past + token + 1; }
+  i64 end_key(i64 token) const { return state.past + (args.sees_past ? 0 : token + 1); }
   i64 position(i64 key) const { return positions ? positions[key] : key; }
 
   // ALiBi counts from `origin`, near the query: softmax ignores the shift, and the sum keeps its precision.
   float bias(i64 key, i64 origin) const { return position(key) < 0 ? -INFINITY : slope * (position(key) - origin); }
+
+  float learned_bias(i64 distance) const {
+    if (!args.bucket_bias) return 0;
+    const i64 bucket = args.buckets[std::clamp<i64>(distance, 0, args.reach - 1)];
+    return load((const T*)args.bucket_bias + bucket * args.bucket_stride + head, 1)[0];
+  }
 
   template <class Operand>
   void read_query(i64 token, Operand* to, i64 padded) const {
@@ -51,7 +57,7 @@ struct Head {
 
   Vec blind_result(i64 d) const {
     if (!args.average_when_blind) return Vec{};
-    const i64 count = state.past + args.tokens;
+    const i64 count = end_key(args.tokens - 1);
     Vec total{};
     for (i64 key = 0; key < count; key++) total += load(values + key * dim + d, dim - d);
     return total / float(count);
@@ -105,9 +111,13 @@ void attend_single(const Head<typename Math::Stored>& head, i64 token, const Wor
     for (const auto* data : {head.keys, head.values}) prefetch(data + first * dim, KEY_PREFETCH_BYTES);
     dots<Math>(head.keys + first * dim, count, dim, query, 1, scores, 0);
     for (i64 k = 0; k < count; k++) scores[k] *= scale;
+    for (i64 k = 0; head.args.cap && k < count; k += LANES) {
+      store(scores + k, capped(load(scores + k, count - k), head.args.cap));
+    }
     if (head.positions || head.slope != 0) {
       for (i64 k = 0; k < count; k++) scores[k] += head.bias(first + k, origin);
     }
+    for (i64 k = 0; head.args.bucket_bias && k < count; k++) scores[k] += head.learned_bias(end - 1 - first - k);
     std::fill(scores + count, scores + round_up(count, LANES), -INFINITY);
 
     Vec peaks = splat(peak), totals{};
@@ -132,6 +142,20 @@ Units value_units(const typename Math::Stored* values, i64 count, i64 dim, float
   return pack_values<Math>(values, dim, count, dim, spare, round_up(dim, LANES));
 }
 
+// Scales and caps a panel's products with `count` keys, and adds the learned bias. Query 0 lies `ahead` of key 0.
+template <class T>
+void shape_scores(const Head<T>& head, Across* scores, i64 count, i64 tokens, i64 ahead) {
+  float biases[PANEL_KEY_BLOCK + PANEL_TOKENS];
+  for (i64 i = 0; i < count + PANEL_TOKENS; i++) biases[i] = head.learned_bias(ahead - count + i);
+  for (i64 k = 0; k < count; k++) {
+    for (i64 t = 0; t < tokens; t += LANES) {
+      float* at = (float*)&scores[k] + t;
+      const Vec score = load(at) * float(head.args.scale);
+      store(at, (head.args.cap ? capped(score, head.args.cap) : score) + load(biases + count - k + t));
+    }
+  }
+}
+
 // Up to PANEL_TOKENS queries, one a lane, so that the softmax needs no sum across lanes.
 template <class Math>
 void attend_panel(const Head<typename Math::Stored>& head, i64 first_token, const Worker& worker) {
@@ -147,16 +171,19 @@ void attend_panel(const Head<typename Math::Stored>& head, i64 first_token, cons
   RunningSoftmax softmax;
   const i64 end = head.end_key(first_token + tokens - 1), origin = head.position(end - 1);
   const uint32_t window = head.args.window ? head.args.window : INT32_MAX;
-  const float scale = head.args.scale;
+  const bool is_shaped = head.args.cap || head.args.bucket_bias;
+  const float scale = is_shaped ? 1 : head.args.scale;
   for (i64 first = head.first_key(first_token); first < end; first += PANEL_KEY_BLOCK) {
     const i64 count = std::min(PANEL_KEY_BLOCK, end - first);
     outer<Math>(as_units<Math>(head.keys + first * dim, count, dim, spare), queries, tokens, scores,
                 head.values + first * dim);
+    const i64 ahead = head.state.past + first_token - first;
+    if (is_shaped) shape_scores(head, scores, count, tokens, ahead);
     float biases[PANEL_KEY_BLOCK];
     for (i64 k = 0; k < count; k++) biases[k] = head.bias(first + k, origin);
 
     // How far each query lies past the key. Unsigned, so one comparison also hides future keys.
-    const Bits distance = (Bits)lane_indices() + uint32_t(head.state.past + first_token - first);
+    const Bits distance = (Bits)lane_indices() + uint32_t(ahead);
     softmax.weigh<Math>(scores, count, tokens, weighted, dim, [=, &biases](Vec product, i64 k, i64 v) {
       return distance + uint32_t(v * LANES - k) < window ? product * scale + biases[k] : splat(-INFINITY);
     });

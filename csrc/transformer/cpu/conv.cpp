@@ -1,6 +1,7 @@
 // Convolutions and linear layers: the direct method, and the choice between it and Winograd's.
 #include "conv.h"
 
+#include "functions.h"
 #include "projection.h"
 
 namespace zoo {
@@ -51,9 +52,41 @@ LinearArgs as_linear(const ConvArgs& args) {
   linear.input.data = args.input, linear.input.rows = Corners::total(args, 1), linear.input.width = args.channels;
   linear.up.weight = args.weight, linear.up.bias = args.bias, linear.up.features = args.features;
   linear.input.dtype = linear.dtype = linear.out_dtype = args.dtype;
-  linear.input.norm = NORM_NONE, linear.activation = ACT_NONE;
+  linear.input.norm = NORM_NONE, linear.activation = args.activation, linear.scale = 1;
   linear.residual = (const float*)args.residual, linear.out = args.out;
   return linear;
+}
+
+// GELU takes a third of `activate`'s steps here: the normal distribution's tail is 2 to the power of a polynomial, and
+// the vectors go side by side, as one would wait for itself. The error is about a float rounding.
+void activate_all(i64 activation, Vec (&block)[LANES]) {
+  if (activation != ACT_GELU) {
+    for (Vec& x : block) x = activate(activation, x);
+    return;
+  }
+  constexpr i64 GROUP = 4;
+  constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves a float's exponent in the low bits
+  for (Vec* x = block; x < block + LANES; x += GROUP) {
+    Vec z[GROUP], power[GROUP], series[GROUP];
+    const auto each = [](auto body) __attribute__((always_inline)) {
+      ZOO_UNROLL
+      for (i64 i = 0; i < GROUP; i++) body(i);
+    };
+    each([&](i64 i) { z[i] = -max(-max(x[i], -x[i]), splat(-6)), power[i] = splat(2.76633177e-05f); });
+    ZOO_UNROLL
+    for (float coefficient :
+         {-0.000720488182f, 0.00791631485f, -0.0531510636f, -0.458969863f, -1.15113669f, -0.999999352f})
+      each([&](i64 i) { power[i] = power[i] * z[i] + coefficient; });
+    each([&](i64 i) {
+      const Vec shifted = power[i] + ROUNDER;
+      power[i] -= shifted - ROUNDER, z[i] *= (Vec)((Bits)shifted << 23), series[i] = splat(0.00132647271f);
+    });
+    ZOO_UNROLL
+    for (float coefficient : {0.00967151265f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f}) {
+      each([&](i64 i) { series[i] = series[i] * power[i] + coefficient; });
+    }
+    each([&](i64 i) { x[i] = max(Vec{}, x[i]) - z[i] * series[i]; });  // in this order a NaN stays
+  }
 }
 
 // Of a convolution of size 3, in multiply-adds of vectors. It ignores the threads, so the result does too.
@@ -86,10 +119,13 @@ void scatter(const ConvArgs& shared, const Pixels& pixels, i64 first, i64 count,
       ZOO_UNROLL
       for (i64 i = 0; i < LANES; i++) block[i] = sums[i];
       turn(block);
+      ZOO_UNROLL
+      for (Vec& y : block) y += bias;
+      if (args.activation) activate_all(args.activation, block);
       for (i64 i = 0; i < LANES; i++) {
         if (pixels[i] == NOWHERE) continue;
         const i64 at = pixels[i] * args.features + f;
-        Vec y = block[i] + bias;
+        Vec y = block[i];
         if (args.residual) y += load_as(args.residual_dtype, args.residual, at, left);
         store((decltype(type)*)args.out + at, y, left);
       }

@@ -19,6 +19,14 @@ ZOO_INLINE Vec exp(Vec x) {
 
 ZOO_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp(-of)); }
 
+// cap * tanh(x / cap). Near zero a series keeps the digits that the quotient would cancel.
+ZOO_INLINE Vec capped(Vec x, float cap) {
+  const Vec z = x / cap, square = z * z;
+  Vec series = splat(62.0f / 2835);
+  for (float coefficient : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = series * square + coefficient;
+  return square < 0.09f ? x * series : cap - 2 * cap / (1.0f + exp(2.0f * z));
+}
+
 // The standard normal distribution function, from Abramowitz and Stegun's formula 7.1.26.
 ZOO_INLINE Vec normal_cdf(Vec x) {
   const Vec z = max(x, -x) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);

@@ -26,6 +26,8 @@ struct Linear {
         Vec y = load(tile.values[0][t] + c) + up_bias;
         y = op.gate.weight ? y * activate(op.activation, load(tile.values[1][t] + c) + gate_bias)
                            : activate(op.activation, y);
+        y *= float(op.scale);
+        if (op.cap) y = capped(y, op.cap);
         if (op.residual) y += load(op.residual + at, left);
         store_as(op.out_dtype, op.out, at, y, left);
       }

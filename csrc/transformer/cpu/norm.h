@@ -32,9 +32,10 @@ template <class In, class Out>
 void normalize(const Input& input, const In* x, Out* out) {
   const i64 width = input.width;
   const auto [mean, scale] = measure(input, x);
+  const float offset = input.norm == NORM_RMS_PLUS_ONE;
   for (i64 i = 0; i < width; i += LANES) {
     Vec y = (load(x + i, width - i) - mean) * scale;
-    if (input.norm_weight) y *= load_as(input.norm_dtype, input.norm_weight, i, width - i);
+    if (input.norm_weight) y *= load_as(input.norm_dtype, input.norm_weight, i, width - i) + offset;
     if (input.norm_bias) y += load_as(input.norm_dtype, input.norm_bias, i, width - i);
     store(out + i, y, width - i);
   }

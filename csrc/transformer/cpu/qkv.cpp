@@ -17,7 +17,8 @@ struct Qkv {
   Strip strip(i64 index, i64 width) const {
     const i64 per_head = ceil_div(span, width), head = index / per_head, offset = index % per_head * width;
     const Heads& heads = head < first_key ? args.query : head < first_value ? args.key : args.value;
-    const i64 first = heads.first + within_kind(head) * heads.stride + offset;
+    const i64 run = head < first_key ? args.query_run : 1, own = within_kind(head);
+    const i64 first = heads.first + own / run * heads.stride + own % run * head_dim + offset;
     const Run low{&heads.projection, first}, high{&heads.projection, first + span};
     return {{low, high}, args.rope ? 2 : 1, std::min(width, span - offset), head, offset};
   }

@@ -84,6 +84,8 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_ROPE_TABLE: return run(*(const RopeTableArgs*)args, worker);
     case OP_LINEAR: return run(*(const LinearArgs*)args, worker);
     case OP_QKV: return run(*(const QkvArgs*)args, worker);
+    case OP_ROTATE:
+    case OP_HEAD_SQUARES: return run(*(const RotateArgs*)args, worker);
     case OP_ATTENTION: return run(*(const AttentionArgs*)args, worker);
     case OP_SAMPLE: return run(*(const SampleArgs*)args, worker);
     case OP_ADVANCE: return run(*(const AdvanceArgs*)args, worker);

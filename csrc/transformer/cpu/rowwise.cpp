@@ -20,9 +20,19 @@ void run(const EmbedArgs& args, const Worker& worker) {
 void run(const NormArgs& args, const Worker& worker) {
   const Range rows = worker.share(args.input.rows);
   const i64 width = args.input.width;
+  float* const normed = args.residual || args.scale != 1 ? worker.scratch(width) : nullptr;
   with_type(args.out_dtype, [&](auto type) {
     for (i64 row = rows.begin; row < rows.end; row++) {
-      read_row(args.input, row, (decltype(type)*)args.out + row * width, width);
+      auto* out = (decltype(type)*)args.out + row * width;
+      if (!normed) {
+        read_row(args.input, row, out, width);
+        continue;
+      }
+      read_row(args.input, row, normed, width);
+      for (i64 i = 0; i < width; i += LANES) {
+        const Vec y = load(normed + i, width - i) * float(args.scale);
+        store(out + i, args.residual ? y + load(args.residual + row * width + i, width - i) : y, width - i);
+      }
     }
   });
 }

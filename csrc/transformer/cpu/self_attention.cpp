@@ -1,4 +1,4 @@
-// Causal attention for training. A thread takes one head of one sequence, a block of queries at a time. The backward
+// Attention for training. A thread takes one head of one sequence, a block of queries at a time. The backward
 // pass makes the scores again, so that only each query's log-sum is kept.
 #include <cmath>
 #include <numeric>
@@ -45,21 +45,22 @@ class Head {
       : args_(args),
         memory_(memory),
         index_(index),
-        first_(index / args.heads * args.tokens),
+        first_(args.bounds ? args.bounds[index / args.heads] : index / args.heads * args.tokens),
+        tokens_(args.bounds ? args.bounds[index / args.heads + 1] - first_ : args.tokens),
         head_(index % args.heads) {
     const i64 kv_head = head_ / (args.heads / args.kv_heads);
     query_ = view(args.query, head_), key_ = view(args.key, kv_head), value_ = view(args.value, kv_head);
-    ColumnPanels{memory.keys_by_rows, args.head_dim}.pack(key_, 0, args.tokens);
+    ColumnPanels{memory.keys_by_rows, args.head_dim}.pack(key_, 0, tokens_);
     for (i64 key = 0; key < memory.keys; key++) {
-      const int position = key >= args.tokens ? -1 : args.key_positions ? args.key_positions[first_ + key] : key;
+      const int position = key >= tokens_ ? -1 : args.key_positions ? args.key_positions[first_ + key] : key;
       memory.key_bias[key] = position < 0 ? HIDDEN : args.slopes ? position : 0;
     }
   }
 
   void forward() const {
-    ColumnPanels{memory_.all_by_features, args_.tokens}.pack(turned(value_), 0, args_.head_dim);
-    for (i64 top = 0; top < args_.tokens; top += QUERIES) {
-      const i64 rows = std::min(QUERIES, args_.tokens - top);
+    ColumnPanels{memory_.all_by_features, tokens_}.pack(turned(value_), 0, args_.head_dim);
+    for (i64 top = 0; top < tokens_; top += QUERIES) {
+      const i64 rows = std::min(QUERIES, tokens_ - top);
       const Range keys = keys_of(top, rows);
       compare(query_, top, rows, memory_.keys_by_rows, keys, memory_.scores);
       for (i64 r = 0; r < rows; r++) softmax(top + r, keys, memory_.scores + r * memory_.stride);
@@ -70,12 +71,12 @@ class Head {
   void backward() const {
     const i64 dim = args_.head_dim;
     const Matrix out_grad = view({args_.out_grad, args_.heads * dim, dim}, head_);
-    ColumnPanels{memory_.values_by_rows, dim}.pack(value_, 0, args_.tokens);
-    ColumnPanels{memory_.all_by_features, args_.tokens}.pack(turned(key_), 0, dim);
+    ColumnPanels{memory_.values_by_rows, dim}.pack(value_, 0, tokens_);
+    ColumnPanels{memory_.all_by_features, tokens_}.pack(turned(key_), 0, dim);
     for (float* grads : {memory_.key_grads, memory_.value_grads})
       std::fill_n(grads, memory_.keys * memory_.width, 0.0f);
-    for (i64 top = 0; top < args_.tokens; top += QUERIES) {
-      const i64 rows = std::min(QUERIES, args_.tokens - top);
+    for (i64 top = 0; top < tokens_; top += QUERIES) {
+      const i64 rows = std::min(QUERIES, tokens_ - top);
       const Range keys = keys_of(top, rows);
       compare(query_, top, rows, memory_.keys_by_rows, keys, memory_.scores);
       compare(out_grad, top, rows, memory_.values_by_rows, keys, memory_.score_grads);
@@ -86,8 +87,8 @@ class Head {
       spread(memory_.score_grads, query_, top, rows, keys, memory_.key_grads);
       spread(memory_.scores, out_grad, top, rows, keys, memory_.value_grads);
     }
-    write(memory_.key_grads, 0, args_.tokens, args_.key_grad);
-    write(memory_.value_grads, 0, args_.tokens, args_.value_grad);
+    write(memory_.key_grads, 0, tokens_, args_.key_grad);
+    write(memory_.value_grads, 0, tokens_, args_.value_grad);
   }
 
  private:
@@ -98,16 +99,19 @@ class Head {
 
   i64 start_of(i64 query) const { return args_.starts ? args_.starts[first_ + query] : 0; }
 
+  // How far the queries before `end` see.
+  i64 seen_by(i64 end) const { return args_.bidirectional ? tokens_ : end; }
+
   // In whole steps. Scores past the last token are never made, and `finish_scores` hides them.
   Range keys_of(i64 top, i64 rows) const {
-    return {start_of(top) / KEY_STEP * KEY_STEP, round_up(top + rows, KEY_STEP)};
+    return {start_of(top) / KEY_STEP * KEY_STEP, round_up(seen_by(top + rows), KEY_STEP)};
   }
 
   // out[row][key] = x[top + row] . panels[key]
   void compare(const Matrix& x, i64 top, i64 rows, float* panels, Range keys, float* out) const {
     const RowPanels packed{memory_.by_rows, args_.head_dim};
     packed.pack(x, top, rows);
-    const Range made{keys.begin, top + rows};
+    const Range made{keys.begin, seen_by(top + rows)};
     multiply_panels(packed, rows, {panels, args_.head_dim}, made, out, memory_.stride, false);
     for (i64 r = 0; r < round_up(rows, TILE_ROWS); r++) {
       std::fill(out + r * memory_.stride + made.end, out + r * memory_.stride + keys.end, 0.0f);
@@ -116,10 +120,10 @@ class Head {
 
   // out[top + row] = the sum over keys of weights[row][key] * all_by_features[key]
   void mix(const float* weights, i64 top, i64 rows, Range keys, void* out) const {
-    const ColumnPanels features{memory_.all_by_features, args_.tokens};
+    const ColumnPanels features{memory_.all_by_features, tokens_};
     for (i64 c = 0; c < memory_.width; c += TILE_COLUMNS) {
       for (i64 r = 0; r < rows; r += TILE_ROWS) {
-        const i64 depth = top + std::min(rows, r + TILE_ROWS) - keys.begin;
+        const i64 depth = seen_by(top + std::min(rows, r + TILE_ROWS)) - keys.begin;
         multiply_tile(weights + r * memory_.stride + keys.begin, memory_.stride, 1, features.at(c, keys.begin), depth,
                       memory_.block + r * memory_.width + c, memory_.width, false);
       }
@@ -131,7 +135,7 @@ class Head {
   void spread(const float* weights, const Matrix& x, i64 top, i64 rows, Range keys, float* out) const {
     const ColumnPanels features{memory_.by_features, rows};
     features.pack(turned(x), 0, args_.head_dim, top);
-    for (i64 key = keys.begin; key < top + rows; key += TILE_ROWS) {
+    for (i64 key = keys.begin; key < seen_by(top + rows); key += TILE_ROWS) {
       for (i64 c = 0; c < memory_.width; c += TILE_COLUMNS) {
         multiply_tile(weights + key, 1, memory_.stride, features.at(c), rows, out + key * memory_.width + c,
                       memory_.width, true);
@@ -151,13 +155,14 @@ class Head {
 
   // Scales, biases and masks a row of products in place, and returns the highest score.
   float finish_scores(i64 query, Range keys, float* scores) const {
-    const int start = start_of(query), last = query;
+    const int start = start_of(query), last = seen_by(query + 1) - 1;
     const float scale = args_.scale, slope = args_.slopes ? args_.slopes[head_] : 0;
     const float origin = std::max(memory_.key_bias[query], 0.0f);  // so that the nearest keys keep their digits
     Vec highest = splat(HIDDEN);
     for (i64 key = keys.begin; key < keys.end; key += LANES) {
       const Ints at = lane_indices() + int(key);
-      const Vec bias = load(memory_.key_bias + key), score = load(scores + key) * scale + (bias - origin) * slope;
+      const Vec bias = load(memory_.key_bias + key), product = load(scores + key) * scale;
+      const Vec score = args_.cap ? capped(product, args_.cap) : product + (bias - origin) * slope;
       const Vec masked = (at >= start) & (at <= last) & (bias != HIDDEN) ? score : splat(HIDDEN);
       store(scores + key, masked);
       highest = max(highest, masked);
@@ -192,15 +197,16 @@ class Head {
     const float mean = sum(products), log_sum = args_.log_sums[index_ * args_.tokens + query], scale = args_.scale;
     const RowMask mask(args_.dropout, index_ * args_.tokens + query);
     for (i64 key = keys.begin; key < keys.end; key += LANES) {
-      const Vec weight = exp(load(scores + key) - log_sum), kept = mask.apply(weight, key);
+      const Vec score = load(scores + key), weight = exp(score - log_sum), kept = mask.apply(weight, key);
+      const Vec tanh = args_.cap ? max(score / float(args_.cap), splat(-1)) : Vec{};
       store(scores + key, kept);
-      store(grads + key, (kept * load(grads + key) - weight * mean) * scale);
+      store(grads + key, (kept * load(grads + key) - weight * mean) * (scale - scale * tanh * tanh));
     }
   }
 
   const SelfAttentionArgs args_;
   const Workspace memory_;
-  const i64 index_, first_, head_;  // `first_` is the row at which the sequence starts
+  const i64 index_, first_, tokens_, head_;  // `first_` is the row at which the sequence starts
   Matrix query_, key_, value_;
 };
 

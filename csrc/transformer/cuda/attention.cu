@@ -1,4 +1,4 @@
-// Split-KV decode attention, with grouped heads, padding, ALiBi and a sliding window.
+// Split-KV decode attention, with grouped heads, padding, ALiBi or a learned bias, a cap and a sliding window.
 //
 // ZOO_LANES neighbouring lanes read one key together and keep a running softmax for ZOO_HEADS query heads,
 // so a group's keys and values are read once. Each lane fetches UNROLL keys and values at a time.
@@ -65,8 +65,10 @@ ZOO_KERNEL(attention, THREADS, 2, AttentionArgs) {
         float dot = 0;
         ZOO_UNROLL
         for (int i = 0; i < CHUNKS * N; i++) dot += q[h][i / N][i % N] * k[u][i / N][i % N];
-        dot = warp_sum<LANES>(dot);
-        scores[u] = position[u] < 0 ? -infinity() : dot * scale + slopes[h] * (position[u] - origin);
+        dot = warp_sum<LANES>(dot) * scale;
+        if (ZOO_CAPPED) dot = capped(dot, args.cap);
+        if (ZOO_LEARNED) dot += query.learned_bias<T>(first_head + min(h, heads - 1), base + u * STREAMS + stream);
+        scores[u] = position[u] < 0 ? -infinity() : dot + slopes[h] * (position[u] - origin);
         peak = fmaxf(peak, scores[u]);
       }
       const float decay = __expf(peaks[h] - peak);

@@ -17,7 +17,7 @@ struct Query {
   const int dim = args.cache.head_dim, group = int(args.heads) / int(args.cache.kv_heads);
   const int sequence = row / int(args.tokens);
   const bool is_filler = sequence >= state.sequences;  // it only fills up a graph's batch, and sees no key
-  const int end_key = is_filler ? 0 : int(state.past) + row % int(args.tokens) + 1;
+  const int end_key = is_filler ? 0 : int(state.past) + (args.sees_past ? 0 : row % int(args.tokens) + 1);
   const int first_key = args.window ? max(0, end_key - int(args.window)) : 0;
   // The grid is fixed in a graph, so the length decides how many of the splits have work.
   const int split_keys = max(MIN_SPLIT_KEYS, ceil_div(end_key - first_key, args.splits));
@@ -28,11 +28,17 @@ struct Query {
   }
 
   template <class T>
+  ZOO_DEVICE float learned_bias(int head, int key) const {
+    const int bucket = args.buckets[min(max(end_key - 1 - key, 0), int(args.reach) - 1)];
+    return Pack<T, 1>::load((const T*)args.bucket_bias + bucket * args.bucket_stride + head)[0];
+  }
+
+  template <class T>
   ZOO_DEVICE void write(int head, int d, float total, float weighted) const {
     float y[1] = {total != 0 ? weighted / total : 0};
     if (total == 0 && args.average_when_blind && !is_filler) {
       const T* values = cache_matrix<T>(args.cache, VALUES, sequence, head / group) + d;
-      const i64 count = state.past + args.tokens;
+      const i64 count = state.past + (args.sees_past ? 0 : args.tokens);
       for (i64 key = 0; key < count; key++) y[0] += Pack<T, 1>::load(values + key * dim)[0];
       y[0] /= count;
     }

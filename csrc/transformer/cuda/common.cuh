@@ -17,6 +17,7 @@ ZOO_DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 ZOO_DEVICE int lane_index() { return threadIdx.x % WARP; }
 ZOO_DEVICE int warp_index() { return threadIdx.x / WARP; }
 ZOO_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+ZOO_DEVICE float capped(float x, float cap) { return cap ? cap * tanhf(x / cap) : x; }
 
 ZOO_DEVICE float from_bits(float, unsigned bits) { return __uint_as_float(bits); }
 ZOO_DEVICE float from_bits(Bf16, unsigned bits) { return __uint_as_float(bits << 16); }

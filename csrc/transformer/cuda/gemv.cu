@@ -11,7 +11,7 @@ using Outputs = ZOO_OUTPUTS<T, ZOO_OUT>;
 constexpr int N = ZOO_N, ROWS = ZOO_ROWS, SPLIT = ZOO_SPLIT, UNROLL = ZOO_UNROLLED;
 constexpr int PAIRS = WARPS / SPLIT, STEP = SPLIT * WARP * N;
 // RMSNorm's scale is a factor of the whole sum, so it can wait until the end, and no block starts with a pass over x.
-constexpr bool SCALES_LAST = NORM == NORM_RMS && !ZOO_NORM_BIAS && !ZOO_WRITES_NORMED;
+constexpr bool SCALES_LAST = NORM >= NORM_RMS && !ZOO_NORM_BIAS && !ZOO_WRITES_NORMED;
 enum Sum { FIRST, SECOND, SQUARES };
 constexpr int SUMS = SCALES_LAST ? 3 : 2;
 

@@ -47,20 +47,24 @@ struct Rows {
     if (ZOO_NORM_WEIGHT) {
       const auto weight = Pack<W, N>::load((const W*)input.norm_weight + k);
       ZOO_UNROLL
-      for (int i = 0; i < N; i++) x[i] *= weight[i];
+      for (int i = 0; i < N; i++) x[i] *= NORM == NORM_RMS_PLUS_ONE ? 1 + weight[i] : weight[i];
     }
     if (ZOO_NORM_BIAS) add<W>(input.norm_bias, k, x);
   }
 
-  // The whole block writes the normed rows to their places in `out`.
+  // The whole block writes scale * the normed rows + residual to their places in `out`.
   template <class Out>
-  ZOO_DEVICE void write(Out* out) const {
+  ZOO_DEVICE void write(Out* out, float scale = 1, const float* residual = nullptr) const {
     for (int index = 0; index < count; index++) {
       const Moments row_moments = moments(index);
       for (int k = threadIdx.x * N; k < width; k += THREADS * N) {
         float x[N];
         read(index, row_moments, k, x);
-        store(out + i64(first + index) * width + k, x);
+        const i64 at = i64(first + index) * width + k;
+        ZOO_UNROLL
+        for (int i = 0; i < N; i++) x[i] *= scale;
+        add_optional<float>(residual, at, x);
+        store(out + at, x);
       }
     }
   }

@@ -63,6 +63,8 @@ struct LinearOutputs {
   template <int N>
   ZOO_DEVICE void write(int row, int feature, float (&y)[N]) const {
     const i64 at = row * args.up.features + feature;
+    ZOO_UNROLL
+    for (int i = 0; i < N; i++) y[i] = capped(y[i] * float(args.scale), args.cap);
     add_optional<float>(args.residual, at, y);
     store((Out*)args.out + at, y);
   }
@@ -85,7 +87,8 @@ struct QkvOutputs {
   ZOO_DEVICE Pair pair(int index) const {
     const int head = index / half;
     const Heads& heads = head < first_key ? args.query : head < first_value ? args.key : args.value;
-    return pair_of(heads.projection, heads.first + within_kind(head) * heads.stride, index % half, dim);
+    const int run = head < first_key ? args.query_run : 1, own = within_kind(head);
+    return pair_of(heads.projection, heads.first + own / run * heads.stride + own % run * dim, index % half, dim);
   }
 
   template <int N>

@@ -11,10 +11,13 @@ class Context:
     """What all layers of one call share."""
 
     cache: ops.CacheView
-    rope: Tensor | None
+    ropes: dict[str, Tensor]  # by kind
 
-    def norm(self, x: Tensor, norm: ops.Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: ops.Norm | None) -> Tensor:
         return ops.norm(x, norm)
+
+    def add(self, x: Tensor, branch: Tensor, norm: ops.Norm | None, scale: float) -> Tensor:
+        return ops.norm(branch, norm, scale=scale, residual=x)
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,17 @@ class Attention:
     scoring: ops.Scoring
     out: ops.Linear
     team: ops.Team | None = None  # the ranks that hold the other heads
+    rope: str | None = ""  # its kind, if the model has any
+    pairs_neighbours: bool = False
+    head_norms: ops.HeadNorms | None = None
 
-    def __call__(self, x: Tensor, context: Context, *, residual: Tensor, norm: ops.Norm | None = None) -> Tensor:
-        query = ops.qkv(x, self.qkv, context.cache, self.layer, norm=norm, rope=context.rope)
-        attended = ops.attention(query, self.scoring, context.cache, self.layer)
-        return add_projection(attended, self.out, residual, self.team)
+    def __call__(
+        self, x: Tensor, context: Context, *, residual: Tensor | None = None, norm: ops.Norm | None = None
+    ) -> Tensor:
+        cache, rope = context.cache, None if self.rope is None else context.ropes.get(self.rope)
+        if self.head_norms or (rope is not None and (self.pairs_neighbours or rope.shape[1] < self.head_dim)):
+            query = ops.qkv(x, self.qkv, cache, self.layer, norm=norm, rope=None)
+            ops.rotate(query, cache, self.layer, rope, self.pairs_neighbours, self.head_norms, self.team)
+        else:
+            query = ops.qkv(x, self.qkv, cache, self.layer, norm=norm, rope=rope)
+        return add_projection(ops.attention(query, self.scoring, cache, self.layer), self.out, residual, self.team)

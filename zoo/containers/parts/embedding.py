@@ -18,6 +18,9 @@ class Embedding:
     position_offset: int  # the row of `positions` that holds position 0
     norm: ops.Norm | None
     part: Part | None = None  # if `tokens` are only this rank's rows
+    token_scale: float = 1.0  # of the rows that are looked up
+    input_scale: float = 1.0  # of those, and of embeddings that the caller gives
+    max_positions: int = sys.maxsize  # without a table of them
 
     @property
     def vocab(self) -> int:
@@ -25,16 +28,17 @@ class Embedding:
 
     def look_up(self, ids: Tensor) -> Tensor:
         if self.part is None:
-            return ops.embed(ids, self.tokens)
-        return ops.all_reduce(ops.embed(ids, self.tokens, first=self.part.first), self.part.team)
+            return _scaled(ops.embed(ids, self.tokens), self.token_scale)
+        rows = ops.all_reduce(ops.embed(ids, self.tokens, first=self.part.first), self.part.team)
+        return _scaled(rows, self.token_scale)
 
     @cached_property
     def position_limit(self) -> int:
-        return sys.maxsize if self.positions is None else len(self.positions) - self.position_offset
+        return self.max_positions if self.positions is None else len(self.positions) - self.position_offset
 
     def __call__(self, inputs: Tensor, position_rows: Tensor) -> Tensor:
         """`inputs` are token ids, or their embeddings in float32."""
-        x = inputs if inputs.is_floating_point() else self.look_up(inputs)
+        x = _scaled(inputs if inputs.is_floating_point() else self.look_up(inputs), self.input_scale)
         if self.project is not None:
             x = ops.linear(x, self.project)
         if self.positions is not None:
@@ -42,15 +46,26 @@ class Embedding:
         return x if self.norm is None else ops.norm(x, self.norm)
 
 
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else ops.norm(x, None, scale=scale)
+
+
 @dataclass(frozen=True)
 class Rotary:
-    scale: float
+    """A model may have several kinds of RoPE, as for layers with a window and without."""
+
+    scales: dict[str, float]  # by kind
     steady_length: int | None  # past this length the frequencies depend on the length
-    source: Callable[[int], Tensor]
+    sources: tuple[Callable[[int], Tensor], ...]
     device: torch.device
 
     def frequencies(self, length: int) -> Tensor:
-        return self.source(length).to(self.device, torch.float32).contiguous()
+        """[kinds, pairs]"""
+        return torch.stack([source(length).to(self.device, torch.float32) for source in self.sources])
+
+    def tables(self, positions: Tensor, frequencies: Tensor) -> dict[str, Tensor]:
+        kinds = zip(self.scales.items(), frequencies, strict=True)
+        return {kind: ops.rope_table(positions, own, scale) for (kind, scale), own in kinds}
 
     def varies_at(self, length: int) -> bool:
         return self.steady_length is not None and length > self.steady_length

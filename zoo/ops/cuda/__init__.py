@@ -63,8 +63,8 @@ class NormFolding(CudaBackend):
     _held: Any = None
     _operands: tuple[object, ...] = ()
 
-    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
-        out = super().norm(x, norm, dtype)
+    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, *rest: Any) -> Tensor:
+        out = super().norm(x, norm, dtype, *rest)
         self._operands = x, norm, out  # or their memory could be handed out before the launch
         return out
 
@@ -76,7 +76,8 @@ class NormFolding(CudaBackend):
                 args.input, self._held = held.input, None
                 args.input.normed = held.out
         self.flush()
-        if args.op == abi.OP_NORM and args.out_dtype == abi.FLOAT32 and args.input.rows <= MAX_OWN_ROWS:
+        is_bare_norm = args.op == abi.OP_NORM and args.scale == 1 and not args.residual
+        if is_bare_norm and args.out_dtype == abi.FLOAT32 and args.input.rows <= MAX_OWN_ROWS:
             self._held = args
         else:
             super().launch(args)

@@ -56,6 +56,11 @@ class FlashUser:
         warnings.warn(f"{self.subject} on SDPA and not on flash-attn: {reason}.", ZooWarning, stacklevel=4)
 
 
+def cap_keyword(cap: float) -> dict[str, float]:
+    """Releases before 2.6 lack it."""
+    return {"softcap": cap} if cap else {}
+
+
 def starts_of(lengths: Tensor) -> Tensor:
     """What flash-attn calls cu_seqlens."""
     return F.pad(lengths.cumsum(0), (1, 0)).int()

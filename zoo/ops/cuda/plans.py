@@ -10,9 +10,9 @@ from zoo.ops.abi import abi
 # These mirror constants of the kernels. The executor checks thread counts, and AddressSanitizer the shared memory.
 WARP, PROJECTION_WARPS, STATISTICS_FLOATS, MAX_OWN_ROWS = 32, 8, 32, 16
 PROJECTION_THREADS, ATTENTION_THREADS, EPILOGUE_THREADS = PROJECTION_WARPS * WARP, 128, 128
-MAX_SPLITS = 64
+HEAD_THREADS, MAX_SPLITS = 128, 64
 TYPES = {abi.FLOAT32: "float", abi.BFLOAT16: "Bf16", abi.FLOAT16: "Fp16"}
-NORMS = {getattr(abi, name): name for name in ("NORM_NONE", "NORM_LAYER", "NORM_RMS")}
+NORMS = {getattr(abi, name): name for name in ("NORM_NONE", "NORM_LAYER", "NORM_RMS", "NORM_RMS_PLUS_ONE")}
 
 Allocate = Callable[[int], int]  # a number of floats to the address of that much device memory
 
@@ -50,8 +50,14 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
         case abi.OP_NORM:
             x = args.input
             types = _input_macros(x) | {"T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
-            n = vector_size(8, [x.width], [*_addresses(x), args.out])
+            n = vector_size(8, [x.width], [*_addresses(x), args.out, args.residual])
             return [launch_of("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
+        case abi.OP_ROTATE:
+            grid = args.cache.batch * args.tokens, ceil_div(args.heads + args.cache.kv_heads, HEAD_THREADS // WARP)
+            return [launch_of("rotate", grid, HEAD_THREADS, T=TYPES[args.dtype], THREADS=HEAD_THREADS)]
+        case abi.OP_HEAD_SQUARES:
+            grid, threads = (args.cache.batch * args.tokens, 2), HEAD_THREADS
+            return [launch_of("head_squares", grid, threads, WARP, T=TYPES[args.dtype], THREADS=threads)]
         case abi.OP_ROPE_TABLE:
             return [launch_of("rope_table", (args.rows,), 64)]
         case abi.OP_SAMPLE if args.vocab < 2**24:
@@ -105,7 +111,7 @@ def _gemv(x: Any, pairs: int, n: int, card: Card, macros: dict[str, Any]) -> Lau
     rows, step = 1 if x.rows == 1 else 4, split * WARP * n
     unrolled = min(4, ceil_div(x.width, step))
     loop = {"SPLIT": split, "UNROLLED": unrolled, "WHOLE_STEPS": int(x.width % (unrolled * step) == 0)}
-    scales_last = x.norm == abi.NORM_RMS and not x.norm_bias and not x.normed
+    scales_last = x.norm >= abi.NORM_RMS and not x.norm_bias and not x.normed
     grid = ceil_div(pairs * split, PROJECTION_WARPS), ceil_div(x.rows, rows)
     shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * (3 if scales_last else 2)
     return launch_of("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, **loop, **macros)
@@ -122,9 +128,9 @@ def _attention(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
     args.splits = min(MAX_SPLITS, ceil_div(2 * card.multiprocessors, rows * cache.kv_heads * parts))
 
     grid, shared = (rows, cache.kv_heads * parts, args.splits), heads * ATTENTION_THREADS // lanes * (2 + dim)
-    first = launch_of(
-        "attention", grid, ATTENTION_THREADS, shared, T=dtype, N=n, LANES=lanes, CHUNKS=chunks, HEADS=heads
-    )
+    macros = {"T": dtype, "N": n, "LANES": lanes, "CHUNKS": chunks, "HEADS": heads}
+    macros |= {"CAPPED": int(bool(args.cap)), "LEARNED": int(bool(args.bucket_bias))}
+    first = launch_of("attention", grid, ATTENTION_THREADS, shared, **macros)
     if args.splits == 1:
         return [first]
     args.partials = allocate(rows * args.heads * args.splits * (2 + dim))

@@ -7,7 +7,7 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from zoo.ops.cuda.flash import Flash, FlashUser, check_against_sdpa, starts_of
+from zoo.ops.cuda.flash import Flash, FlashUser, cap_keyword, check_against_sdpa, starts_of
 from zoo.ops.reference.attention import attend
 from zoo.ops.state import CacheView
 from zoo.ops.weights import Scoring
@@ -36,10 +36,11 @@ class PromptAttention(FlashUser):
 
     def __call__(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
         dim = cache.layout.head_dim
-        if (flash := self._flash_for(query.dtype, dim)) is None or (packing := self._packing(cache)) is None:
+        flash = None if cache.is_fixed or scoring.learned else self._flash_for(query.dtype, dim)
+        if flash is None or (packing := self._packing(cache)) is None:
             return attend(query, scoring, cache, layer, query.dtype)
 
-        features = scoring.slopes is None, scoring.window, cache.key_positions is None, cache.past == 0
+        features = scoring.slopes is None, scoring.window, scoring.cap, cache.key_positions is None, cache.past == 0
         kind = (query.dtype, query.shape[1], cache.layout.kv_heads, dim, cache.batch == 1, *features)
         with self._on_trial():
             found = _flash_attention(flash, packing, query, scoring, cache, layer)
@@ -91,6 +92,7 @@ def _flash_attention(
         causal=True,
         window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
         alibi_slopes=scoring.slopes,
+        **cap_keyword(scoring.cap),
     ).flatten(1)
     if not padded:
         return attended.contiguous()

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from zoo.ops.reference.attention import attend
+from zoo.ops.reference.attention import attend, capped
 from zoo.ops.reference.sampling import sample
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, Heads, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, HeadNorms, Heads, Linear, Norm, Scoring
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -28,7 +28,7 @@ def normed(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     x = (F.layer_norm if norm.kind == "layer" else F.rms_norm)(x.float(), x.shape[-1:], eps=norm.eps)
-    x = x if norm.weight is None else x * norm.weight
+    x = x if norm.weight is None else x * (1 + norm.weight.float() if norm.kind == "rms_plus_one" else norm.weight)
     return x if norm.bias is None else x + norm.bias
 
 
@@ -37,11 +37,20 @@ def projected(x: Tensor, linear: Linear) -> Tensor:
     return F.linear(x.to(linear.weight.dtype), linear.weight, linear.bias).float()
 
 
-def rotated(x: Tensor, rope: Tensor | None) -> Tensor:
+def rotated(x: Tensor, rope: Tensor | None, neighbours: bool = False) -> Tensor:
     if rope is None:
         return x
-    (low, high), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    turning, rest = x.tensor_split([rope.shape[1]], -1)
+    low, high = (turning[..., ::2], turning[..., 1::2]) if neighbours else turning.chunk(2, -1)
+    cos, sin = rope[:, None].chunk(2, -1)
+    turned = torch.stack([low * cos - high * sin, high * cos + low * sin], -1 if neighbours else -2)
+    return torch.cat([turned.flatten(-2), rest], -1)
+
+
+def _new_heads(query: Tensor, cache: CacheView, layer: int) -> tuple[Tensor, Tensor]:
+    """Views of a call's queries and keys, each [batch, tokens, heads, head_dim]."""
+    keys = cache.storage[layer, 0, ..., cache.past : cache.length, :].transpose(1, 2)
+    return query.view(cache.batch, cache.tokens, -1, cache.layout.head_dim), keys
 
 
 class ReferenceBackend:
@@ -56,8 +65,11 @@ class ReferenceBackend:
     def all_reduce(self, x: Tensor, team: Team, first: int, total: int) -> Tensor:
         return team.sum_into(x.new_empty(len(x), total), x, first)
 
-    def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
-        return normed(x, norm).to(dtype)
+    def norm(
+        self, x: Tensor, norm: Norm | None, dtype: torch.dtype, scale: float = 1.0, residual: Tensor | None = None
+    ) -> Tensor:
+        y = normed(x, norm) if scale == 1 else normed(x, norm).float() * scale
+        return (y if residual is None else y + residual).to(dtype)
 
     def rope_table(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         angles = positions[:, None].float() * frequencies
@@ -72,11 +84,13 @@ class ReferenceBackend:
         gate: Linear | None,
         residual: Tensor | None,
         dtype: torch.dtype,
+        scale: float = 1.0,
+        cap: float = 0.0,
     ) -> Tensor:
         x, activate = normed(x, norm), ACTIVATIONS[activation]
         y = projected(x, linear)
         y = activate(y) if gate is None else activate(projected(x, gate)) * y
-        return (y if residual is None else y + residual).to(dtype)
+        return self.norm(capped(y if scale == 1 else y * scale, cap), None, dtype, residual=residual)
 
     def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
         x = normed(x, norm)
@@ -84,12 +98,39 @@ class ReferenceBackend:
 
         def take(heads: Heads) -> Tensor:
             features = products[heads.linear][:, heads.first :]
-            return features.unfold(1, cache.layout.head_dim, heads.stride)[:, : heads.count]
+            runs = features.unfold(1, heads.run * cache.layout.head_dim, heads.stride)[:, : heads.count // heads.run]
+            return runs.reshape(len(x), heads.count, -1)
 
         new = torch.stack([rotated(take(qkv.key), rope), take(qkv.value)])
         slots = cache.storage[layer, ..., cache.past : cache.past + cache.tokens, :]
         slots.copy_(rearrange(new, "kv (b t) h d -> kv b h t d", b=cache.batch))
         return rotated(take(qkv.query), rope).flatten(1).to(cache.layout.dtype).contiguous()
+
+    def head_squares(self, query: Tensor, cache: CacheView, layer: int, shares: tuple[float, float]) -> Tensor:
+        pairs = zip(_new_heads(query, cache, layer), shares, strict=True)
+        return torch.stack([heads.float().square().sum((2, 3)).flatten() * share for heads, share in pairs], 1)
+
+    def rotate(
+        self,
+        query: Tensor,
+        cache: CacheView,
+        layer: int,
+        rope: Tensor | None,
+        neighbours: bool,
+        norms: HeadNorms | None,
+        squares: Tensor | None,
+    ) -> None:
+        for index, heads in enumerate(_new_heads(query, cache, layer)):
+            x, norm = (
+                heads.flatten(0, 1).to(torch.float32, copy=True),
+                (norms.query, norms.key)[index] if norms else None,
+            )
+            if squares is None:
+                x = normed(x, norm)
+            else:
+                assert norm is not None and norm.weight is not None
+                x = x * (squares[:, index, None, None] + norm.eps).rsqrt() * norm.weight.view(x.shape[1:])
+            heads.copy_(rotated(x, rope, neighbours).view(heads.shape))
 
     def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
         return attend(query, scoring, cache, layer, torch.float32)

@@ -11,17 +11,22 @@ from zoo.ops.weights import Scoring
 QUERY_CHUNK = 512  # bounds the mask of a long prompt
 
 
+def capped(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
 def attend(query: Tensor, scoring: Scoring, cache: CacheView, layer: int, dtype: torch.dtype) -> Tensor:
     """Computes in `dtype`, and returns the query's."""
     queries = rearrange(query.to(dtype), "(b t) (h d) -> b h t d", b=cache.batch, d=cache.layout.head_dim)
-    stored = cache.storage[layer, ..., : cache.past + cache.tokens, :].to(dtype)
+    stored = cache.storage[layer, ..., : cache.length, :].to(dtype)
     # Not all of SDPA's memory-saving kernels take grouped heads, and its last resort holds every score.
     group = queries.shape[1] // cache.layout.kv_heads
     keys, values = stored.repeat_interleave(group, 2) if group > 1 else stored
-    if cache.past == 0 and cache.key_positions is None and scoring.slopes is None and not scoring.window:
+    is_plain = scoring.slopes is None and not (scoring.cap or scoring.learned or 0 < scoring.window < cache.length)
+    if is_plain and cache.past == 0 and cache.key_positions is None:
         out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scoring.scale)
     else:
-        indices = torch.arange(cache.past, keys.shape[2], device=query.device)
+        indices = torch.arange(cache.past, cache.past + cache.tokens, device=query.device)
         chunks = zip(queries.split(QUERY_CHUNK, 2), indices.split(QUERY_CHUNK), strict=True)
         out = torch.cat([_masked(chunk, at, keys, values, scoring, cache) for chunk, at in chunks], 2)
     return rearrange(out, "b h t d -> (b t) (h d)").to(query.dtype).contiguous()
@@ -32,14 +37,22 @@ def _masked(queries: Tensor, at: Tensor, keys: Tensor, values: Tensor, scoring: 
     slots = torch.arange(length, device=at.device)
     positions = (slots[None] if cache.key_positions is None else cache.key_positions[:, :length])[:, None, None]
     distance = at[:, None] - slots
-    visible = (distance >= 0) & (distance < (scoring.window or length)) & (positions >= 0)
+    visible = (distance >= 0) & (distance < (scoring.window or length + cache.tokens)) & (positions >= 0)
     bias = queries.new_zeros(())
     if scoring.slopes is not None:
         # Counted from the last real key that the query sees, so that the keys that matter keep their digits.
         origin = positions.cummax(-1).values[:, :, 0, at, None]
         bias = (scoring.slopes[:, None, None] * (positions - origin)).to(queries.dtype)
+    if learned := scoring.learned:
+        buckets = learned.buckets[distance.clamp(0, len(learned.buckets) - 1)]
+        bias = bias + learned.table[buckets].permute(2, 0, 1).to(queries.dtype)
     # A blind query is zeroed and shown every key, which averages the values.
     blind = ~visible.any(-1, keepdim=True)
     bias = torch.where(visible, bias, -torch.inf).masked_fill(blind, 0)
-    out = F.scaled_dot_product_attention(queries.masked_fill(blind, 0), keys, values, bias, scale=scoring.scale)
+    queries = queries.masked_fill(blind, 0)
+    if scoring.cap:  # which SDPA lacks
+        scores = capped(queries.float() @ keys.float().mT * scoring.scale, scoring.cap) + bias
+        out = scores.softmax(-1).to(values.dtype) @ values
+    else:
+        out = F.scaled_dot_product_attention(queries, keys, values, bias, scale=scoring.scale)
     return out if scoring.average_when_blind else out.masked_fill(blind, 0)

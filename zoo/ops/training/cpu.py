@@ -45,7 +45,9 @@ class CpuKernels(NativeKernels):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
-        return _Attention.apply(self, scoring, sequences, dropout, query, key, value)
+        return _Attention.apply(
+            self, scoring, sequences.within(scoring.window, self.device), dropout, query, key, value
+        )
 
     def _matrix(self, x: Tensor, rows: int, depth: int) -> Structure:
         return abi.Matrix(self.address(x, (rows, depth), dense=False), type_of(x), *x.stride())
@@ -68,15 +70,15 @@ class _Attention(Function):
         query, key, value, out, log_sums = tensors
         kernels, sequences, (_, heads, dim), kv_heads = ctx.kernels, ctx.sequences, query.shape, key.shape[1]
         shape, rows = (sequences.batch, sequences.tokens), sequences.batch * sequences.tokens
-        if not kv_heads or heads % kv_heads or ctx.scoring.window:
-            raise InputError(f"Training has no attention with a window, or for {heads} query and {kv_heads} KV heads.")
+        if not kv_heads or heads % kv_heads or (ctx.scoring.cap and ctx.scoring.slopes is not None):
+            raise InputError(f"No attention has both a cap and ALiBi, or {heads} query and {kv_heads} KV heads.")
         counts = zip((query, key, value), (heads, kv_heads, kv_heads), strict=True)
         views = (kernels.heads(x, (rows, count, dim), query.dtype) for x, count in counts)
         args = abi.SelfAttentionArgs(abi.OP_SELF_ATTENTION, *views, type_of(query), *shape, heads, kv_heads, dim)
         args.scale, args.slopes = ctx.scoring.scale, kernels.address(ctx.scoring.slopes, (heads,), torch.float32)
         args.key_positions = kernels.address(sequences.key_positions, shape, torch.int32)
         args.starts, args.dropout = kernels.address(sequences.starts, shape, torch.int32), ctx.dropout.packed()
-        args.out, args.log_sums = out.data_ptr(), log_sums.data_ptr()
+        args.out, args.log_sums, args.cap = out.data_ptr(), log_sums.data_ptr(), ctx.scoring.cap
         return args
 
     @staticmethod

@@ -28,7 +28,8 @@ class CudaKernels(NativeKernels):
     ) -> Tensor:
         if (out := self.flash_attention(query, key, value, scoring, sequences, dropout.rate)) is not None:
             return out
-        if sequences.key_positions is None and sequences.starts is None and scoring.slopes is None:
+        is_plain = scoring.slopes is None and not (scoring.cap or 0 < scoring.window < sequences.tokens)
+        if is_plain and sequences.key_positions is None and sequences.starts is None:
             q, k, v = (rearrange(x, "(b t) h d -> b h t d", b=sequences.batch) for x in (query, key, value))
             # Asked first, since with grouped heads SDPA would otherwise fall back on holding all the scores.
             if can_use_flash_attention(SDPAParams(q, k, v, None, dropout.rate, True, True)):

@@ -1,12 +1,12 @@
 """Training's attention on flash-attn."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from zoo.ops.cuda.flash import Flash, FlashUser, check_against_sdpa, starts_of
+from zoo.ops.cuda.flash import Flash, FlashUser, cap_keyword, check_against_sdpa, starts_of
 from zoo.ops.training.dropout import NO_DROPOUT
 from zoo.ops.training.operands import Sequences
 from zoo.ops.training.reference import Kernels
@@ -48,10 +48,12 @@ class TrainingAttention(FlashUser):
         if "documents" not in sequences.derived:  # it waits for the GPU, so once a call and not once a layer
             sequences.derived["documents"] = _documents(sequences, query.device)
         documents, alibi = sequences.derived["documents"], scoring.slopes is not None
-        # flash-attn's ALiBi would place a tail's queries among the keys, not after them.
-        if documents is None or (alibi and documents.tails is not None):
+        scoring = scoring if scoring.window < sequences.tokens else replace(scoring, window=0)
+        # flash-attn's ALiBi and window would place a tail's queries among the keys, not after them.
+        if documents is None or ((alibi or scoring.window) and documents.tails is not None):
             return None
-        kind = query.device, query.dtype, query.shape[1], key.shape[1], query.shape[2], alibi, rate
+        sizes = query.shape[1], key.shape[1], query.shape[2]
+        kind = query.device, query.dtype, *sizes, alibi, bool(scoring.window), scoring.cap, rate
         if kind not in self._proven:
             # A new thread has none of the caller's modes: checkpointing's hooks, autocast, no_grad.
             with self._on_trial(), ThreadPoolExecutor(1) as thread:
@@ -101,6 +103,8 @@ def _attend(
             softmax_scale=scoring.scale,
             causal=queries is tokens,
             alibi_slopes=scoring.slopes,
+            window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
+            **cap_keyword(scoring.cap),
             deterministic=torch.are_deterministic_algorithms_enabled(),
         )
 
@@ -121,6 +125,8 @@ def _probe(
     kv_heads: int,
     dim: int,
     alibi: bool,
+    windowed: bool,
+    cap: float,
     rate: float,
 ) -> None:
     """Compares with SDPA on a small batch of its own: the caller's may be huge, or have overflowed."""
@@ -131,9 +137,10 @@ def _probe(
             torch.randn(48, count, dim, generator=generator, device="cpu").to(device, dtype).requires_grad_()
             for count in (heads, kv_heads, kv_heads, heads)
         )
-        real = torch.stack([slots >= 3, slots < (24 if alibi else 19)])
+        real = torch.stack([slots >= 3, slots < (24 if alibi or windowed else 19)])
         sequences = Sequences.of(2, 24, real, slots[None] == 10)
-        scoring = Scoring(0.7 * dim**-0.5, torch.linspace(0.1, 0.5, heads, device=device).float() if alibi else None)
+        slopes = torch.linspace(0.1, 0.5, heads, device=device).float() if alibi else None
+        scoring = Scoring(0.7 * dim**-0.5, slopes, 5 * windowed, cap=min(cap, 1.5))
         documents, (query, key, value) = _documents(sequences, device), qkv
         assert documents is not None
         found = _attend(flash, query, key, value, scoring, documents, 0.0)

@@ -18,17 +18,56 @@ class Source:
     kernels: Kernels
     x: Tensor
     head: Linear
+    is_open: bool = True  # until the model's `forward` returns
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """What some models do to their logits z: outer * tanh(inner * z), or without the tanh."""
+
+    inner: float = 1.0
+    outer: float | None = None
+
+    def then(self, op: Any, *args: Any) -> "Shaping | None":
+        aten = torch.ops.aten
+        if op is aten.detach.default:  # as autograd saves a result
+            return self
+        if op is aten.tanh.default:
+            return Shaping(self.inner, 1.0) if self.outer is None else None
+        if op not in (aten.mul.Tensor, aten.div.Tensor) or type(args[0]) not in (int, float) or not args[0]:
+            return None
+        factor = args[0] if op is aten.mul.Tensor else 1 / args[0]
+        return Shaping(self.inner * factor) if self.outer is None else Shaping(self.inner, self.outer * factor)
+
+    def apply(self, logits: Tensor) -> Tensor | float:
+        """In place. Returns the derivative."""
+        if self.outer is None:
+            if self.inner != 1:
+                logits.mul_(self.inner)
+            return self.inner
+        slope = logits.mul_(self.inner).tanh_().square().neg_().add_(1).mul_(self.inner * self.outer)
+        logits.mul_(self.outer)
+        return slope
 
 
 class LazyLogits(Tensor):
-    """Passes for a tensor, in autograd too. Any operation on it gives an ordinary tensor."""
+    """Passes for a tensor, in autograd too. Any operation on it gives an ordinary tensor, except that a scale or a cap
+    is put off too while the model's `forward` runs."""
 
     source: Source | None  # None once they are made
+    shaping = Shaping()
     _made: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first: Any = args[0] if args else None
+        is_open = isinstance(first, cls) and first.source is not None and first.source.is_open
+        if is_open and not kwargs and (shaping := first.shaping.then(op, *args[1:])):
+            shaped: Any = Tensor._make_wrapper_subclass(cls, first.shape, dtype=first.dtype, device=first.device)
+            shaped.source, shaped.shaping = first.source, shaping
+            shaped._origin = first  # whoever tends the first one's weights then sees that they are still needed
+            return shaped
         args, kwargs = tree_map_only(cls, cls.values, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -38,6 +77,7 @@ class LazyLogits(Tensor):
             with torch.no_grad(), torch.inference_mode(self.is_inference()):
                 made = x.new_empty(self.shape)
                 source.kernels.matmul(x, head.weight.t(), made.view(len(x), -1), x.dtype, head.bias)
+                self.shaping.apply(made)
             self._made, self.source = made, None
         return self._made
 

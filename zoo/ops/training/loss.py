@@ -8,16 +8,24 @@ from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import ArgumentError, InputError, OutOfRangeError
 from zoo.ops.cpu.memory import on_huge_pages
+from zoo.ops.training.logits import Shaping
 from zoo.ops.training.reference import Kernels
 from zoo.ops.weights import Linear
 
 # Each chunk makes a pass over the weight's gradient, which a GPU needs more rows to hide.
 CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 512 << 20}
 FEW_CHUNKS = 4
+UNSHAPED = Shaping()
 
 
 def linear_cross_entropy(
-    kernels: Kernels, x: Tensor, head: Linear, labels: Tensor, ignore_index: int = -100, divisor: Any = None
+    kernels: Kernels,
+    x: Tensor,
+    head: Linear,
+    labels: Tensor,
+    ignore_index: int = -100,
+    divisor: Any = None,
+    shaping: Shaping = UNSHAPED,
 ) -> Tensor:
     """The summed loss of the labelled rows, over their number or `divisor`. With no labelled row it is 0."""
     if labels.dtype != torch.int64:
@@ -34,14 +42,14 @@ def linear_cross_entropy(
     # float16 needs the loss scale to keep the gradients in range, and only the backward pass knows that.
     early = torch.is_grad_enabled() and x.dtype != torch.float16
     share = 1 / max(1, len(rows))
-    mean = _Loss.apply(kernels, early, share, labels, x.index_select(0, rows), head.weight, head.bias)
+    mean = _Loss.apply((kernels, shaping), early, share, labels, x.index_select(0, rows), head.weight, head.bias)
     return mean if divisor is None else mean * len(rows) / divisor
 
 
 class _Loss(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, early: bool, share: float, *tensors: Any) -> Tensor:
-        ctx.kernels, ctx.share = kernels, share
+    def forward(ctx: Any, setup: tuple[Kernels, Shaping], early: bool, share: float, *tensors: Any) -> Tensor:
+        (ctx.kernels, ctx.shaping), ctx.share = setup, share
         ctx.save_for_backward(*tensors)
         # With the gradients made now, the logits need not be made twice.
         early = early and any(ctx.needs_input_grad)
@@ -69,7 +77,10 @@ class _Loss(Function):
             rows = slice(first, first + size)
             logits = buffer[: len(x[rows])]
             kernels.matmul(x[rows], operand.t(), logits, dtype, bias)
+            slope = ctx.shaping.apply(logits)
             total += kernels.cross_entropy(logits, labels[rows], scale).sum()
+            if scale is not None and ctx.shaping != UNSHAPED:
+                logits.mul_(slope)
             if input_grad is not None:
                 kernels.matmul(logits, operand, input_grad[rows], dtype)
             if weight_grad is not None:

@@ -1,6 +1,6 @@
 """What the training ops take, beyond tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -49,6 +49,16 @@ class Sequences:
             return cls(batch, tokens, positions)
         starts = (torch.arange(tokens, device=begins.device) * begins).cummax(1).values
         return cls(batch, tokens, positions, starts.expand(batch, tokens).int().contiguous())
+
+    def within(self, window: int, device: torch.device) -> "Sequences":
+        """The same, with each token's document starting where its window does."""
+        if not 0 < window < self.tokens:
+            return self
+        if ("within", window) not in self.derived:
+            earliest = (torch.arange(self.tokens, device=device) - window + 1).expand(self.batch, -1)
+            starts = earliest.clamp_min(0 if self.starts is None else self.starts).int().contiguous()
+            self.derived["within", window] = replace(self, starts=starts, derived={})
+        return self.derived["within", window]
 
     def visible(self, device: torch.device) -> Tensor:
         """[batch or 1, 1, queries, keys]"""

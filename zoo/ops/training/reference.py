@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from zoo.ops.reference import ACTIVATIONS, normed, rotated
+from zoo.ops.reference.attention import capped
 from zoo.ops.training.dropout import Dropout
 from zoo.ops.training.operands import AdamStep, AdamTensor, Branch, Sequences
 from zoo.ops.weights import Activation, Norm, Scoring
@@ -45,15 +46,19 @@ class Kernels:
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
         """Causal, within each document. A query that sees no key gets zeros."""
+        sequences = sequences.within(scoring.window, query.device)
         q, k, v = self._by_head(sequences, query.float(), key.float(), value.float())
         with torch.autocast(query.device.type, enabled=False):
-            weights = (q @ k.mT * scoring.scale + self._bias(scoring, sequences, q)).softmax(-1)
+            weights = (capped(q @ k.mT * scoring.scale, scoring.cap) + self._bias(scoring, sequences, q)).softmax(-1)
             return self._by_row(dropout(weights) @ v, sequences).to(query.dtype)
 
     def library_attention(
         self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, sequences: Sequences, dropout: Dropout
     ) -> Tensor:
         """The same on torch's SDPA, which holds no scores. Its dropout draws from the device's generator."""
+        if scoring.cap:  # which SDPA lacks
+            return Kernels.attention(self, query, key, value, scoring, sequences, dropout)
+        sequences = sequences.within(scoring.window, query.device)
         q, k, v = self._by_head(sequences, query, key, value)
         is_plain = sequences.key_positions is None and sequences.starts is None and scoring.slopes is None
         bias = None if is_plain else self._bias(scoring, sequences, q)

@@ -89,10 +89,9 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
     if token_types is not None:
         types = request.read_ids("token_type_ids", token_types, ends.embedding)
         embeds = embeds.reshape(batch, tokens, -1) + ends.lookup(types.view(-1, token_types.shape[-1]))
-    rope = None
-    if rotary := stack.rotary(device):
-        rope = ops.REFERENCE.rope_table(positions, rotary.frequencies(highest + 1), rotary.scale)
-    context = Pass(kernels, compute_dtype(table), sequences, rope, selective and torch.is_grad_enabled())
+    with ops.using(ops.REFERENCE):
+        ropes = rotary.tables(positions, rotary.frequencies(highest + 1)) if (rotary := stack.rotary(device)) else {}
+    context = Pass(kernels, compute_dtype(table), sequences, ropes, selective and torch.is_grad_enabled())
     return Call(shape, ends, embeds.to(device).flatten(0, -2), positions, context, hidden_states, return_dict)
 
 

@@ -113,6 +113,8 @@ def causal_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kw
             return original(model, *args, **kwargs)
     finally:
         deferred_head.reset(token)
+        for source in filter(None, (logits.source for logits in head.logits)):
+            source.is_open = False
         if (waiting := unread.get()) is not None and torch.is_grad_enabled():
             waiting += map(weakref.ref, head.logits)
         else:
@@ -135,8 +137,7 @@ def dropping_outputs() -> Iterator[None]:
 
 
 def _causal_loss(training: Training, logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
-    source = logits.source if isinstance(logits, LazyLogits) else None
-    if source is None or source.head.features != vocab_size:
+    if not isinstance(logits, LazyLogits) or (source := logits.source) is None or source.head.features != vocab_size:
         training.count("the loss needs the full logits")
         return ForCausalLMLoss(logits, labels, vocab_size, **options)
     ignored, shifted = options.get("ignore_index", -100), options.get("shift_labels")
@@ -146,4 +147,4 @@ def _causal_loss(training: Training, logits: Tensor, labels: Tensor, vocab_size:
     shifted = nn.functional.pad(labels[..., 1:], (0, 1), value=ignored) if shifted is None else shifted
     shifted, divisor = shifted.flatten().to(logits.device), options.get("num_items_in_batch")
     divisor = divisor.to(logits.device) if isinstance(divisor, Tensor) else divisor
-    return linear_cross_entropy(source.kernels, source.x, source.head, shifted, ignored, divisor)
+    return linear_cross_entropy(source.kernels, source.x, source.head, shifted, ignored, divisor, logits.shaping)

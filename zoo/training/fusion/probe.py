@@ -74,7 +74,9 @@ class Probe:
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         arguments["attention_mask"][1, : min(PADDING, tokens - 1)] = 0
         if rotary is not None and "position_ids" in inspect.signature(backbone.forward).parameters:
-            step = max(1, min(rotary.steady_length or POSITION_RANGE, POSITION_RANGE) // tokens)
+            step = max(
+                1, min(rotary.steady_length or POSITION_RANGE, POSITION_RANGE, embedding.position_limit) // tokens
+            )
             arguments["position_ids"] = torch.arange(tokens)[None] * step
         return {name: tensor.to(self.device) for name, tensor in arguments.items()}
 
