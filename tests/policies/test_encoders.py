@@ -119,6 +119,26 @@ def test_it_stays_the_users_model(tmp_path):
     assert torch.equal(zoo.revert(fused)(**inputs).logits, plain(**inputs).logits)
 
 
+def test_changes_after_a_call_take_effect():
+    plain, fused = pair("bert")
+    inputs, replacement = inputs_for(plain, [TOKENS]), torch.nn.Linear(48, 70).requires_grad_(False)
+    for change in (
+        lambda layer: None,
+        lambda layer: layer.attention.self.value.bias.add_(1),
+        lambda layer: setattr(layer.output.LayerNorm, "eps", 0.5),
+        lambda layer: setattr(layer.output.dense.weight, "data", layer.output.dense.weight * 2),
+        lambda layer: setattr(layer.intermediate, "dense", replacement),
+        lambda layer: layer.attention.self.key.register_forward_hook(lambda module, args, out: -out),
+    ):
+        change(plain.encoder.layer[1]), change(fused.encoder.layer[1])
+        assert_same(fused(**inputs), plain(**inputs))
+    assert_fused(fused)
+    for model in (plain, fused):
+        model.encoder.layer[0].attention.register_forward_hook(lambda module, args, out: (out[0] * 2, None))
+    assert_same(fused(**inputs), plain(**inputs))
+    assert_fell_back(fused, "BertAttention with a hook")
+
+
 def test_attention_weights_come_from_the_original_code():
     plain, fused = pair("distilbert", attn_implementation="eager")
     inputs = inputs_for(plain) | {"output_attentions": True}

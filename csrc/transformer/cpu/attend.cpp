@@ -19,7 +19,9 @@ class Head {
  public:
   Head(const AttendArgs& args, i64 index) : args_(args), sequence_(index / args.heads), head_(index % args.heads) {}
 
-  void attend(Range panels, const Worker& worker) const {
+  void attend(i64 parts, i64 part, const Worker& worker) const {
+    const Range panels = split(ceil_div(query_.count, PANEL_TOKENS), parts, part);
+    if (panels.begin == panels.end) return;
     const i64 count = panels.end - panels.begin, block_floats = KEY_BLOCK * stride_;
     float* memory = worker.scratch(2 * block_floats + (1 + 2 * count) * padded_ * PANEL_TOKENS);
     float* staging = memory + 2 * block_floats;
@@ -64,7 +66,9 @@ class Head {
   };
 
   Rows rows(const HeadRows& x, i64 count) const {
-    return {(const T*)x.data + sequence_ * count * x.row_stride + head_ * x.head_stride, x.row_stride, count};
+    const i64 first = args_.bounds ? args_.bounds[sequence_] : sequence_ * count;
+    if (args_.bounds) count = args_.bounds[sequence_ + 1] - first;
+    return {(const T*)x.data + first * x.row_stride + head_ * x.head_stride, x.row_stride, count};
   }
 
   // A head's rows lie too far apart for the processor to foresee them.
@@ -76,8 +80,8 @@ class Head {
   }
 
   // `top` is a panel's first query.
-  i64 tokens_from(i64 top) const { return std::min(PANEL_TOKENS, args_.queries - top); }
-  i64 end_key(i64 top) const { return args_.causal ? std::min(args_.keys, top + tokens_from(top)) : args_.keys; }
+  i64 tokens_from(i64 top) const { return std::min(PANEL_TOKENS, query_.count - top); }
+  i64 end_key(i64 top) const { return args_.causal ? std::min(key_.count, top + tokens_from(top)) : key_.count; }
 
   void read_queries(i64 top, float* staging, Across* panel) const {
     pack_panel<Math>(tokens_from(top), dim_, staging, panel, [&](i64 t, Operand* to) {
@@ -136,9 +140,8 @@ void run(const AttendArgs& args, const Worker& worker) {
   const i64 wanted = worker.team_size > 1 ? ceil_div(ITEMS_PER_THREAD * worker.team_size, heads) : 1;
   const i64 parts = std::clamp(wanted, ceil_div(panels, MAX_PANELS), panels);
   with_math(args.dtype, args.head_dim, [&](auto math) {
-    worker.balance(heads * parts, [&](i64 item) {
-      Head<decltype(math)>(args, item / parts).attend(split(panels, parts, item % parts), worker);
-    });
+    worker.balance(heads * parts,
+                   [&](i64 item) { Head<decltype(math)>(args, item / parts).attend(parts, item % parts, worker); });
   });
 }
 

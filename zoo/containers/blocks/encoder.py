@@ -1,5 +1,6 @@
 """A layer of an encoder, and the layer that cuts an image into its tokens."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from zoo.containers.blocks.layers import Layer, LinearContainer, project
 from zoo.ops import Activation, Linear, Norm
 from zoo.ops.diffusion import DiffusionOps, Packing
-from zoo.ops.training import NO_DROPOUT, Branch, Dropout
+from zoo.ops.training import Branch, Dropout
 
 
 @dataclass(eq=False)
@@ -49,18 +50,13 @@ class Update:
     def __call__(self, ops: DiffusionOps, x: Tensor, residual: Tensor, norm: Norm | None = None) -> Tensor:
         """norm(residual + dropout(layer(x))), in the residual's type."""
         if not self.dropout and residual.dtype == x.dtype:
-            return normed(ops, self.layer(ops, x, residual), norm)
+            out = self.layer(ops, x, residual)
+            return out if norm is None else ops.norm(out, norm)
         branch = self.layer.branch(ops, x)
         branch = Branch(branch.product.flatten(0, 1), branch.bias)
         rows, dropout = residual.flatten(0, 1).float(), Dropout.draw(self.dropout)
         _, out = ops.kernels.residual_norm(rows, branch, dropout, norm, residual.dtype)
         return out.to(residual.dtype).view(residual.shape)
-
-
-def normed(ops: DiffusionOps, x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return ops.kernels.residual_norm(None, Branch(x.flatten(0, 1)), NO_DROPOUT, norm, x.dtype)[1].view(x.shape)
 
 
 @dataclass(eq=False)
@@ -84,15 +80,32 @@ class EncoderContainer:
     ) -> Tensor:
         """Products are made in `dtype`. Under autocast the residual `x` may be wider, and stays so."""
         x = x if packing is None else packing.pack(x)
-        if self.norms_first:
-            hidden = self.attention(ops, normed(ops, x, self.attention_norm).to(dtype), bias, causal, packing)
-            x = self.attention_out(ops, hidden, x)
-            x = self.mlp_out(ops, self.mlp(ops, normed(ops, x, self.mlp_norm).to(dtype)), x)
-        else:
-            hidden = self.attention(ops, x.to(dtype), bias, causal, packing)
-            x = self.attention_out(ops, hidden, x, self.attention_norm)
-            x = self.mlp_out(ops, self.mlp(ops, x.to(dtype)), x, self.mlp_norm)
+        with ops.queued(dtype) if x.dtype == dtype and self._is_only_ops() else nullcontext(ops) as chosen:
+            x = self._run(chosen, x, dtype, bias, causal, packing)
         return x if packing is None else packing.unpack(x)
+
+    def _is_only_ops(self) -> bool:
+        """Whether nothing else reads what they make: no called module, no dropout and no autograd."""
+        layers = *self.attention.qkv, self.attention_out.layer, self.mlp.up, self.mlp_out.layer
+        drops = self.attention.dropout or self.attention_out.dropout or self.mlp_out.dropout
+        return not (drops or torch.is_grad_enabled()) and all(type(layer) is LinearContainer for layer in layers)
+
+    def _run(
+        self,
+        ops: DiffusionOps,
+        x: Tensor,
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        causal: bool,
+        packing: Packing | None,
+    ) -> Tensor:
+        if self.norms_first:
+            hidden = self.attention(ops, ops.norm(x, self.attention_norm).to(dtype), bias, causal, packing)
+            x = self.attention_out(ops, hidden, x)
+            return self.mlp_out(ops, self.mlp(ops, ops.norm(x, self.mlp_norm).to(dtype)), x)
+        hidden = self.attention(ops, x.to(dtype), bias, causal, packing)
+        x = self.attention_out(ops, hidden, x, self.attention_norm)
+        return self.mlp_out(ops, self.mlp(ops, x.to(dtype)), x, self.mlp_norm)
 
 
 @dataclass(eq=False)

@@ -34,12 +34,16 @@ def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any,
     if reason := fusion.policy.refusal(entry) or _need_for_original(fusion, entry, compat.tensors_in((args, kwargs))):
         fusion.count(reason)
 
+    keeps_results = wants_graphs or fusion.policy.prompt
+    keeps_forms = fusion.graph and not fusion.is_offloaded and any(form.is_reusable for form in fusion.policy.forms)
+    recordings = recordings_of(entry) if not reason and (keeps_results or keeps_forms) else None
+
     def function(*args: Any, **kwargs: Any) -> Any:
-        with blocks_fused(reason is None):
+        grads = torch.set_grad_enabled(torch.is_grad_enabled() and not recordings)  # with those, nothing needs any
+        with grads, blocks_fused(reason is None, recordings.forms if recordings else None):
             return call(*args, **kwargs)
 
-    recordings = recordings_of(entry) if not reason and (wants_graphs or fusion.policy.prompt) else None
-    arguments = _arguments(fusion, original, recordings.device, args, kwargs) if recordings else None
+    arguments = _arguments(fusion, original, recordings.device, args, kwargs) if recordings and keeps_results else None
     if recordings is None or arguments is None:
         if wants_graphs:
             all_record(fusion, is_able=False, is_due=False)

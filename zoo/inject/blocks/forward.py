@@ -12,19 +12,23 @@ from zoo import compat, ops
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks.padding import PACKING
 from zoo.inject.blocks.state import Block, Fusion, block_of
-from zoo.policies.blocks.form import Run
+from zoo.policies.blocks.form import Form, Run
+
+Kept = dict[tuple[nn.Module, torch.dtype, torch.device], Form]  # read and proven for such an input
 
 _is_fused: ContextVar[bool | None] = ContextVar("zoo_blocks_are_fused", default=None)
+_kept: ContextVar[Kept | None] = ContextVar("zoo_kept_forms", default=None)
 
 
 @contextmanager
-def blocks_fused(is_fused: bool) -> Iterator[None]:
+def blocks_fused(is_fused: bool, kept: Kept | None = None) -> Iterator[None]:
     """For the call of a whole model, which has looked at the modes in force, so that its blocks need not."""
-    token = _is_fused.set(is_fused)
+    token, kept_token = _is_fused.set(is_fused), _kept.set(kept)
     try:
         yield
     finally:
         _is_fused.reset(token)
+        _kept.reset(kept_token)
 
 
 def mode_in_force(fusion: Fusion, device: torch.device) -> str | None:
@@ -51,8 +55,12 @@ def _fused(block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     if (_is_fused.get() is None or casts) and (mode := mode_in_force(fusion, device)):
         raise UnsupportedError(mode)
     dtype = torch.get_autocast_dtype(device.type) if casts else x.dtype
-    form, reader = block.read(module)
-    if any(weight.device != device or (weight.dtype != dtype and not casts) for weight in reader.weights):
-        raise UnsupportedError("the input and the weights differ in type or device")
-    fusion.prove(block, module, dtype, device)
+    kept = _kept.get() if block.form.is_reusable else None
+    if kept is None or (form := kept.get((module, dtype, device))) is None:
+        form, reader = block.read(module)
+        if any(weight.device != device or (weight.dtype != dtype and not casts) for weight in reader.weights):
+            raise UnsupportedError("the input and the weights differ in type or device")
+        fusion.prove(block, module, dtype, device)
+        if kept is not None:
+            kept[module, dtype, device] = form
     return form.forward(Run(fusion.ops_on(device), dtype, casts, packing), *args, **kwargs)

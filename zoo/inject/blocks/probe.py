@@ -33,7 +33,8 @@ def probe(
     """Says how they differ, if they do. Float32 shows a wrong equation, and a half type a wrong kernel."""
 
     def copy_in(wanted: torch.dtype) -> nn.Module:
-        return plain_copy(form, block, lambda weight: read(weight).to(device, dtype).to(wanted), gradients)
+        rows = slice(form.probed_rows) if form.probed_rows else ...
+        return plain_copy(form, block, lambda weight: read(weight)[rows].to(device, dtype).to(wanted), gradients)
 
     def results(copy: nn.Module, wanted: torch.dtype, fused: bool) -> list[Tensor]:
         inputs = form.example(copy, noise := seeded_noise(dtype, wanted, device))

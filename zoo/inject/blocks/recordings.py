@@ -1,4 +1,4 @@
-"""What an entry keeps between calls: its graphs, and what it has computed from the prompt."""
+"""What an entry keeps between calls: its graphs, its blocks' forms, and what it has computed from the prompt."""
 
 import warnings
 import weakref
@@ -14,6 +14,7 @@ from zoo.graph import Pool
 from zoo.graph.arguments import Arguments
 from zoo.graph.calls import CallGraph, Sightings
 from zoo.graph.memo import Memo
+from zoo.inject.blocks.forward import Kept
 from zoo.inject.blocks.inventory import RECORDINGS, EntrySnapshot, Unwatchable
 from zoo.inject.blocks.state import Fusion
 from zoo.ops.cuda import CudaBackend
@@ -30,6 +31,7 @@ class Recordings:
         self.snapshot = EntrySnapshot(entry)
         self.device = self.snapshot.device
         self.graphs, self.memos, self.sightings = Pool(), Pool(), Sightings()
+        self.forms: Kept = {}
         self.has_failed = False
         self.consuming: set[Hashable] = set()  # kinds of call that empty a list of the caller's
 

@@ -1,25 +1,50 @@
-"""Attention without a cache on a CPU. torch's takes over for gradients, and where it has better arithmetic."""
+"""Attention without a cache on a CPU. torch's takes over where it has better arithmetic, and for some gradients."""
 
 from ctypes import Structure
-from typing import cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import InputError
 from zoo.ops.abi import abi
-from zoo.ops.diffusion.native import NativeOps
+from zoo.ops.diffusion.packing import Packing
 from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.state import check_tensor
-from zoo.ops.training.cpu import CpuKernels
+from zoo.ops.training import Dropout
 from zoo.ops.training.native import needs_grad, type_of
 from zoo.ops.training.operands import require_memory
 
+if TYPE_CHECKING:
+    from zoo.ops.diffusion.cpu import CpuOps
+
+
+def attend_to_self(
+    ops: "CpuOps",
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    causal: bool,
+    packing: Packing | None,
+    dropout: float,
+) -> Tensor:
+    _check(ops.kernels.device, query, key, value, None, causal)
+    shape = query.shape[:2] if packing is None else (1, len(packing.rows))
+    if query.shape[:2] != shape or key.shape[:2] != shape or not query.numel():
+        raise InputError(f"Expected queries and keys for {tuple(shape)} tokens, not {query.shape} and {key.shape}.")
+    if packing is not None and not (packing.is_exact and packing.real.is_cpu):
+        raise InputError("The CPU's attention takes only an exact packing that lies on the CPU.")
+    if dropout or needs_grad(query, key, value):
+        return _Trained.apply(ops, scale, causal, packing, Dropout.draw(dropout), *map(_even_rows, (query, key, value)))
+    return _attend(ops, query, key, value, scale, None, causal, packing)
+
 
 def attend(
-    ops: NativeOps, query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None, causal: bool
+    ops: "CpuOps", query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None, causal: bool
 ) -> Tensor:
-    kernels, dtype = cast(CpuKernels, ops.kernels), query.dtype
+    kernels, dtype = ops.kernels, query.dtype
     _check(kernels.device, query, key, value, bias, causal)
     if needs_grad(query, key, value, bias):
         # torch is ten times slower in a half type for which the processor has no arithmetic.
@@ -27,14 +52,28 @@ def attend(
         return _by_library(ops, query.to(wide), key.to(wide), value.to(wide), scale, bias, causal).to(dtype)
     if not (query.numel() and key.numel()):
         return query.new_zeros(query.shape)
-    (batch, queries, heads, dim), keys = query.shape, key.shape[1]
-    if kernels.backend.library_multiplies(batch * queries, dtype):
+    if kernels.backend.library_multiplies(query.shape[:2].numel(), dtype):
         return _by_library(ops, query, key, value, scale, bias, causal)
+    return _attend(ops, query, key, value, scale, bias, causal, None)
 
+
+def _attend(
+    ops: "CpuOps",
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    bias: Tensor | None,
+    causal: bool,
+    packing: Packing | None,
+) -> Tensor:
+    (batch, queries, heads, dim), keys = query.shape, key.shape[1]
     operands = [_even_rows(x) for x in (query, key, value)]
     args = abi.AttendArgs(
         abi.OP_ATTEND, *map(_rows, operands), type_of(query), batch, queries, keys, heads, dim, scale, causal
     )
+    if packing is not None:
+        args.bounds, (args.batch, args.queries) = packing.starts.data_ptr(), packing.real.shape
     if bias is not None:
         require_memory(bias)
         bias = _float_rows(bias, keys).expand(batch, heads, queries, keys)
@@ -42,8 +81,45 @@ def attend(
         args.bias_batch_stride, args.bias_head_stride, args.bias_query_stride, _ = bias.stride()
     out = query.new_empty(query.shape)
     args.out = out.data_ptr()
-    kernels.backend.launch(args)
+    ops.launch(args, *operands, bias, packing, out)
     return out
+
+
+class _Trained(Function):
+    """On the decoders' training kernel, which has dropout and gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ops: "CpuOps", scale: float, causal: bool, packing: Packing | None, dropout: Dropout, *qkv: Tensor
+    ) -> Tensor:
+        ctx.ops, ctx.settings, query = ops, (scale, causal, packing, dropout), qkv[0]
+        tokens = query.shape[:2].numel() if packing is None else packing.real.numel()
+        out, log_sums = query.new_empty(query.shape), query.new_empty(tokens * query.shape[2], dtype=torch.float32)
+        ops.launch(_Trained.pack(ctx, *qkv, out, log_sums))
+        ctx.save_for_backward(*qkv, out, log_sums)
+        return out
+
+    @staticmethod
+    def pack(ctx: Any, *tensors: Tensor) -> Any:
+        (*qkv, out, log_sums), (scale, causal, packing, dropout) = tensors, ctx.settings
+        batch, tokens, heads, dim = out.shape
+        args = abi.SelfAttentionArgs(abi.OP_SELF_ATTENTION, *map(_rows, qkv), type_of(out), batch, tokens, heads, heads)
+        args.head_dim, args.scale, args.bidirectional, args.dropout = dim, scale, not causal, dropout.packed()
+        args.out, args.log_sums = out.data_ptr(), log_sums.data_ptr()
+        if packing is not None:
+            args.bounds, (args.batch, args.tokens) = packing.starts.data_ptr(), packing.real.shape
+        return args
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *qkv, out, log_sums = ctx.saved_tensors  # a hook on saved tensors may have laid them out anew
+        qkv, out, grad = list(map(_even_rows, qkv)), out.contiguous(), grad.contiguous()
+        args, grads = _Trained.pack(ctx, *qkv, out, log_sums), [torch.empty_like(out) for _ in qkv]
+        args.out_grad = ctx.ops.kernels.address(grad, out.shape, out.dtype)
+        args.query_grad, args.key_grad, args.value_grad = map(Tensor.data_ptr, grads)
+        ctx.ops.launch(args)
+        return *(None,) * 5, *grads
 
 
 def _check(device: torch.device, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool) -> None:
@@ -68,7 +144,7 @@ def _check(device: torch.device, query: Tensor, key: Tensor, value: Tensor, bias
 
 
 def _by_library(
-    ops: NativeOps, query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None, causal: bool
+    ops: "CpuOps", query: Tensor, key: Tensor, value: Tensor, scale: float, bias: Tensor | None, causal: bool
 ) -> Tensor:
     if bias is not None:
         bias = bias[(None,) * (4 - bias.ndim)]  # or torch would hold all the scores at once

@@ -18,7 +18,7 @@ from zoo.ops.diffusion.reference import DiffusionOps
 from zoo.ops.training.cpu import CpuKernels
 from zoo.ops.training.native import needs_grad, type_of
 from zoo.ops.training.operands import require_memory
-from zoo.ops.weights import Linear
+from zoo.ops.weights import Activation, Linear
 
 if TYPE_CHECKING:
     from zoo.ops.diffusion.cpu import CpuOps
@@ -33,22 +33,27 @@ def convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None) -> T
         with torch.autocast("cpu", enabled=False):
             return DiffusionOps.conv(ops, x, conv, residual)
     if needs_grad(x, conv.weight, conv.bias, residual):
-        return _Convolve.apply(ops.kernels, conv, x, conv.weight, conv.bias, residual)
-    return _convolve(ops.kernels, x, conv, residual, shape)
+        return _Convolve.apply(ops, conv, x, conv.weight, conv.bias, residual)
+    return _convolve(ops, x, conv, residual, shape)
 
 
-def multiply(ops: "CpuOps", x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
+def multiply(
+    ops: "CpuOps", x: Tensor, linear: Linear, residual: Tensor | None, activation: Activation = "none"
+) -> Tensor:
     weight, bias = linear.weight, linear.bias
     if weight.ndim != 2 or weight.shape[1:] != x.shape[-1:]:
         raise InputError(f"A linear layer with a weight of {tuple(weight.shape)} got an input of {tuple(x.shape)}.")
     shape = (*x.shape[:-1], weight.shape[0])
     _check(x, weight, bias, residual, shape)
-    if _is_for_torch(ops.kernels, x, shape):
+    is_for_torch, has_grad = _is_for_torch(ops.kernels, x, shape), needs_grad(x, weight, bias, residual)
+    if activation != "none" and (is_for_torch or has_grad):
+        return DiffusionOps.activated(ops, x, linear, activation)
+    if is_for_torch:
         with torch.autocast("cpu", enabled=False):
             return DiffusionOps.linear(ops, x, linear, residual)
-    if needs_grad(x, weight, bias, residual):
-        return _Multiply.apply(ops.kernels, x, weight, bias, residual)
-    return _multiply(ops.kernels, x, weight, bias, residual)
+    if has_grad:
+        return _Multiply.apply(ops, x, weight, bias, residual)
+    return _multiply(ops, x, weight, bias, residual, activation)
 
 
 def _result_shape(x: Tensor, conv: Conv) -> tuple[int, ...]:
@@ -88,24 +93,32 @@ def _is_for_torch(kernels: CpuKernels, x: Tensor, shape: tuple[int, ...]) -> boo
     return kernels.backend.library_multiplies(math.prod(shape[:-1]), x.dtype)
 
 
-def _convolve(kernels: CpuKernels, x: Tensor, conv: Conv, residual: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+def _convolve(ops: "CpuOps", x: Tensor, conv: Conv, residual: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     weight = conv.weight
     if weight.dtype != x.dtype or not weight.is_contiguous(memory_format=torch.channels_last):
         weight = on_huge_pages(x.new_empty(weight.permute(0, 2, 3, 1).shape)).copy_(weight.permute(0, 2, 3, 1))
     args = abi.ConvArgs(abi.OP_CONV, None, 0, *x.shape, None, shape[3], conv.weight.shape[2], conv.stride)
     args.padding, args.doubles, args.out_height, args.out_width = conv.padding[0], bool(conv.doubles), *shape[1:3]
-    return _launch(kernels, args, x, weight, conv.bias, residual, shape)
+    return _launch(ops, args, x, weight, conv.bias, residual, shape)
 
 
-def _multiply(kernels: CpuKernels, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def _multiply(
+    ops: "CpuOps",
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation = "none",
+) -> Tensor:
     features, width = weight.shape
     args = abi.ConvArgs(abi.OP_CONV, None, 0, x.numel() // width, 1, 1, width, None, features, 1, 1, 0, 0, 1, 1)
     weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
-    return _launch(kernels, args, x, weight.contiguous(), bias, residual, (*x.shape[:-1], features))
+    args.activation = getattr(abi, f"ACT_{activation.upper()}")
+    return _launch(ops, args, x, weight.contiguous(), bias, residual, (*x.shape[:-1], features))
 
 
 def _launch(
-    kernels: CpuKernels,
+    ops: "CpuOps",
     args: Structure,
     x: Tensor,
     weight: Tensor,
@@ -123,7 +136,7 @@ def _launch(
         residual = residual.contiguous()
         args.residual, args.residual_dtype = residual.data_ptr(), type_of(residual)
     if args.batch:
-        kernels.backend.launch(args)
+        ops.launch(args, x, weight, bias, residual, out)
     return out
 
 
@@ -135,10 +148,10 @@ def _added_grads(grad: Tensor, of_bias: bool, of_residual: bool) -> tuple[Tensor
 
 class _Multiply(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: CpuKernels, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
-        ctx.kernels = kernels
+    def forward(ctx: Any, ops: "CpuOps", x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
+        ctx.kernels = ops.kernels
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        return _multiply(kernels, x, weight, bias, residual)
+        return _multiply(ops, x, weight, bias, residual)
 
     @staticmethod
     @once_differentiable
@@ -158,12 +171,10 @@ class _Multiply(Function):
 
 class _Convolve(Function):
     @staticmethod
-    def forward(
-        ctx: Any, kernels: CpuKernels, conv: Conv, x: Tensor, weight: Tensor, bias: Any, residual: Any
-    ) -> Tensor:
-        ctx.kernels, ctx.settings, ctx.shape = kernels, (conv.stride, conv.padding, conv.doubles), x.shape
+    def forward(ctx: Any, ops: "CpuOps", conv: Conv, x: Tensor, weight: Tensor, bias: Any, residual: Any) -> Tensor:
+        ctx.ops, ctx.settings, ctx.shape = ops, (conv.stride, conv.padding, conv.doubles), x.shape
         ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, weight)
-        return _convolve(kernels, x, conv, residual, _result_shape(x, conv))
+        return _convolve(ops, x, conv, residual, _result_shape(x, conv))
 
     @staticmethod
     @once_differentiable
@@ -172,23 +183,23 @@ class _Convolve(Function):
         require_memory(weight)
         conv, grad = Conv(weight, None, *ctx.settings), grad.contiguous()
         with torch.autocast("cpu", enabled=False):
-            input_grad = _input_grad(ctx.kernels, grad, conv, ctx.shape) if of_input else None
-            weight_grad = _weight_grad(ctx.kernels, grad, x, conv) if of_weight else None
+            input_grad = _input_grad(ctx.ops, grad, conv, ctx.shape) if of_input else None
+            weight_grad = _weight_grad(ctx.ops.kernels, grad, x, conv) if of_weight else None
         return None, None, input_grad, weight_grad, *_added_grads(grad, *added)
 
 
-def _input_grad(kernels: CpuKernels, grad: Tensor, conv: Conv, shape: torch.Size) -> Tensor:
+def _input_grad(ops: "CpuOps", grad: Tensor, conv: Conv, shape: torch.Size) -> Tensor:
     (batch, height, width, channels), size, (before, after) = shape, conv.weight.shape[2], conv.padding
     rows, scale = grad.flatten(0, 2), 2 if conv.doubles else 1
     if conv.stride == 1 and max(before, after) < size and len(rows) >= MIN_MIRRORED_PIXELS:
         mirrored = Conv(conv.weight.transpose(0, 1).flip(2, 3), padding=(size - 1 - before, size - 1 - after))
-        whole = _convolve(kernels, grad, mirrored, None, _result_shape(grad, mirrored))
+        whole = _convolve(ops, grad, mirrored, None, _result_shape(grad, mirrored))
     else:
         sides = height * scale, width * scale
         padded = grad.new_zeros(batch, *(before + side + after for side in sides), channels, dtype=torch.float32)
         windows = _windows(padded, conv)
         parts = padded.new_empty(windows.shape)
-        kernels.matmul(rows, conv.weight.permute(0, 2, 3, 1).flatten(1), parts.flatten(3).flatten(0, 2), grad.dtype)
+        ops.kernels.matmul(rows, conv.weight.permute(0, 2, 3, 1).flatten(1), parts.flatten(3).flatten(0, 2), grad.dtype)
         for y, x in itertools.product(range(size), repeat=2):
             windows[:, :, :, y, x].add_(parts[:, :, :, y, x])
         whole = padded.narrow(1, before, sides[0]).narrow(2, before, sides[1]).contiguous()

@@ -1,6 +1,7 @@
 """Each diffusion op in plain PyTorch. This is their definition, and autograd gives their gradients."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,8 @@ from zoo.errors import InputError
 from zoo.ops.diffusion.hashing import chunk_hashes
 from zoo.ops.diffusion.operands import Conv, GroupNorm
 from zoo.ops.diffusion.packing import Packing
-from zoo.ops.training import Branch, Kernels
-from zoo.ops.weights import Activation, Linear
+from zoo.ops.training import NO_DROPOUT, Branch, Kernels
+from zoo.ops.weights import Activation, Linear, Norm
 
 
 class DiffusionOps:
@@ -24,6 +25,13 @@ class DiffusionOps:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels  # LayerNorm + residual and GEGLU are the decoders' `residual_norm` and `activate`
         self.name = kernels.name
+
+    def queued(self, dtype: torch.dtype) -> AbstractContextManager["DiffusionOps"]:
+        """Ops that may put their work off until the end. Until then only they may read their results, or views of them.
+
+        For `linear`, `activated`, `norm` and `self_attention` on `dtype`, with no dropout and no gradients.
+        """
+        return nullcontext(self)
 
     def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
         """conv(x) + bias + residual."""
@@ -52,6 +60,9 @@ class DiffusionOps:
         """product + bias + residual, rounded once."""
         terms = [term for term in (branch.bias, residual) if term is not None]
         return sum(terms, branch.product.float()).to(branch.product.dtype) if terms else branch.product
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.kernels.residual_norm(None, Branch(x.flatten(0, -2)), NO_DROPOUT, norm, x.dtype)[1].view(x.shape)
 
     def group_norm(self, branch: Branch, norm: GroupNorm, shift: Tensor | None = None, silu: bool = False) -> Tensor:
         """Of product + bias + shift. The product is [batch, ..., channels], and the shift [batch, channels]."""

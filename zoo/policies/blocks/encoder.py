@@ -54,6 +54,7 @@ def find(module: Any, path: str) -> Any:
 
 class EncoderForm(Form):
     layer: ClassVar[EncoderLayer]
+    is_reusable = True
 
     def __init__(self, read: BlockReader) -> None:
         block, layer = read.block, self.layer
@@ -62,6 +63,7 @@ class EncoderForm(Form):
             read.bypass(find(block, path), kind)
         attention = self._attention = find(block, layer.attention)
         self._implementation = compat.attention_implementation(attention.config)
+        self._width = attention.config.hidden_size
         function = read.kind_of(compat.attention_function(attention.config))
         is_stock = (self._implementation, function) in (("eager", "NoneType"), ("sdpa", "function"))
         read.require(is_stock, f"the attention implementation {self._implementation!r}")
@@ -101,10 +103,6 @@ class EncoderForm(Form):
         # A mask says all, and eager attention goes by nothing else.
         causal = causal and attention_mask is None and self._implementation == "sdpa"
         return self.container(run.ops, x, run.dtype, self._bias(attention_mask, x), causal, None)
-
-    @property
-    def _width(self) -> int:
-        return int(self._attention.config.hidden_size)
 
     def _bias(self, mask: Any, x: Tensor) -> Tensor | None:
         if mask is None:

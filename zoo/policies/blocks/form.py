@@ -41,12 +41,14 @@ class Run:
 
 
 class Form:
-    """Reads a block anew for each call, so nothing goes stale. Raises UnsupportedError for what it does not fuse.
+    """Reads a block as it stands, by default for each call. Raises UnsupportedError for what it does not fuse.
 
     `forward` takes a `Run`, and then the arguments of the block's own `forward`.
     """
 
     block: ClassVar[str]  # the class's name
+    is_reusable: ClassVar[bool] = False  # a call leaves it as it is, so it serves for as long as the model is unchanged
+    probed_rows: ClassVar[int | None] = None  # of each weight, if fewer do as well
     container: Any
     forward: Callable[..., Any]
 

@@ -13,6 +13,7 @@ from zoo.policies.blocks.reader import BlockReader
 
 class LinearForm(Form):
     block = "Linear"
+    probed_rows = 4096  # a vocabulary may have 250,000
 
     def __init__(self, read: BlockReader) -> None:
         self.container = read.plain_linear(read.block)

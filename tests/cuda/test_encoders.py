@@ -1,0 +1,71 @@
+"""Encoders through the CUDA kernels and graph replay."""
+
+import copy
+
+import pytest
+import torch
+
+import zoo
+from tests.cuda.test_diffusion import graphs, light  # noqa: F401
+from tests.encoders import ENCODERS, TOKENS, assert_fused, assert_same, inputs_for, tiny
+from tests.models import assert_close
+from tests.policies.test_encoders import gradients
+
+
+@pytest.fixture(autouse=True)
+def tells_of_captures(monkeypatch, on_gpu):
+    if not on_gpu:  # transformers asks, and then does not read the mask
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: torch._C._len_torch_dispatch_stack() > 0)
+
+
+def on(device, inputs):
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+
+def check_replay(counter, model_type, name=None):
+    plain = tiny(model_type, name).requires_grad_(False).to(counter.device)
+    model = zoo.init_inference(copy.deepcopy(plain), device=counter.device, verify=False, strict=True)
+    for seed, lengths in enumerate([(TOKENS, 4, 7), (9, 3, 9), (2, TOKENS, 10)]):  # all round up to 25 rows
+        inputs, replays = on(counter.device, inputs_for(plain, lengths, labels=True, seed=seed)), counter.replays
+        found = model(**inputs)
+        assert_same(found, plain(**inputs), inputs.get("attention_mask"))
+    assert counter.replays - replays == counter.captures == (2 if model_type == "clip" else 1)
+    assert_fused(model)
+    return found, inputs
+
+
+def test_one_graph_serves_batches_with_about_as_much_padding(graphs):  # noqa: F811
+    found, inputs = check_replay(graphs, "bert")
+    assert not found.last_hidden_state[inputs["attention_mask"] == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("roberta", "RobertaForMaskedLM"), ("vit", "ViTForImageClassification"), ("clip", None)]
+)
+def test_heads_are_replayed(light, model_type, name):  # noqa: F811
+    check_replay(light, model_type, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ENCODERS)
+def test_each_encoder_is_replayed_on_the_kernels(graphs, model_type):  # noqa: F811
+    check_replay(graphs, model_type)
+
+
+def test_gradients(cuda):
+    plain = tiny("bert", "BertForMaskedLM", num_hidden_layers=1).train().to(cuda.gpu.device)
+    engine = zoo.init_training(copy.deepcopy(plain), strict=True, verify=False)
+    inputs = on(cuda.gpu.device, inputs_for(plain, labels=True))
+    engine.backward(engine(**inputs).loss), plain(**inputs).loss.backward()
+    assert_close(gradients(engine.module), gradients(plain))
+    assert (zoo.report(engine).backend, zoo.report(engine).fallbacks) == ("cuda", {})
+
+
+def test_flash_attention_takes_the_packed_tokens(cuda, install):
+    calls, device = install(), cuda.gpu.device
+    exact = tiny("bert", num_hidden_layers=1).half().float().requires_grad_(False).to(device)
+    model = zoo.init_inference(copy.deepcopy(exact), dtype="fp16", device=device, graph=False, verify=False)
+    inputs = on(device, inputs_for(exact))
+    real, expected = inputs["attention_mask"].bool(), exact(**inputs)[0]
+    ours, theirs = ((each(**inputs)[0] - expected)[real].abs().mean() for each in (model, exact.half()))
+    assert ours <= 1.5 * theirs and len(calls) == 2  # its probe, and the layer
