@@ -3,13 +3,16 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from torch.nn.utils import prune
 
 import zoo
 from tests.models import HALVES, TOKENS, assert_close, assert_fell_back, assert_same_tokens, left_padded, prompt, widen
@@ -86,6 +89,14 @@ def counting(self, x):
     return self.normed(x)
 
 
+def forgiving(self, x):
+    try:
+        x = x.clamp(max=1e4)
+    except Exception:
+        x = x.float()
+    return self.normed(x)
+
+
 def matching():
     activations = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2")
     plus_one = variant(Norm, lambda self, x: (self.normed(x.float()) * (1.0 + self.weight.float())).type_as(x))
@@ -106,7 +117,8 @@ def test_each_form_matches_its_original(target):
 
 NEAR_MISSES = {
     "clamp": (Norm, lambda self, x: self.normed(x.clamp(-1e4, 1e4))),
-    "bool|max|abs": (Norm, lambda self, x: self.normed(x) if x.abs().max() < 1e4 else x),
+    "'clamp'": (Norm, forgiving),
+    "abs": (Norm, lambda self, x: self.normed(x) if x.abs().max() < 1e4 else x),
     "shape": (Norm, lambda self, x: self.normed(x) if x.shape[1] < 4096 else x),
     "is_grad_enabled": (Norm, lambda self, x: x if torch.is_grad_enabled() else self.normed(x)),
     "CALLS": (Norm, lambda self, x: (CALLS.append(1), self.normed(x))[1]),
@@ -125,7 +137,7 @@ def test_what_differs_at_all_is_left_and_reported():
     report = zoo.report(fuse(plain))
     assert (report.fused, CALLS) == ({}, [])
     for index, reason in enumerate(NEAR_MISSES):
-        assert any(word in report.skipped[str(index)] for word in reason.split("|")), report.skipped[str(index)]
+        assert reason in report.skipped[str(index)]
 
 
 def test_the_probe_catches_a_wrong_kernel(monkeypatch):
@@ -158,7 +170,9 @@ def test_a_model_with_no_policy(model_type, options, norms, mlps):
 def test_strict_raises_and_changes_nothing():
     model = unknown()
     classes = list(map(type, model.modules()))
-    with pytest.raises(UnsupportedError, match="no policy knows the model type 'cohere', so only 2 gated MLPs and 3 norms"):
+    with pytest.raises(
+        UnsupportedError, match="no policy knows the model type 'cohere', so only 2 gated MLPs and 3 norms"
+    ):
         zoo.init_inference(model, strict=True)
     assert list(map(type, model.modules())) == classes
 
@@ -172,12 +186,6 @@ def test_half_precision(dtype):
     ours, theirs = ((each(ids).logits - exact(ids).logits).abs().mean() for each in (model, plain))
     assert ours <= 1.5 * theirs and model(ids).logits.dtype == dtype
     assert len(kinds(model)) == 5 and not zoo.report(model).fallbacks
-
-
-def prune(pair):
-    from torch.nn.utils import prune
-
-    prune.l1_unstructured(pair[0], "weight", 0.5)
 
 
 CHANGES = {
@@ -195,7 +203,7 @@ CHANGES = {
     "float64": (lambda pair: pair.double(), "float32"),
     "gradients": (lambda pair: pair.requires_grad_(True), "gradients"),
     "strides": (lambda pair: setattr(pair[1].up.weight, "data", pair[1].up.weight.t().contiguous().t()), "dense"),
-    "pruning": (prune, "parameters"),
+    "pruning": (lambda pair: prune.l1_unstructured(pair[0], "weight", 0.5), "parameters"),
     "parametrization": (lambda pair: nn.utils.parametrize.register_parametrization(pair[0], "weight", nn.Tanh()), ""),
 }
 
@@ -222,6 +230,16 @@ def test_a_later_change_takes_effect(pairs, name):
         assert len(kinds(model)) == 2 and not zoo.report(model).fallbacks
     else:
         assert_fell_back(model, reason)
+
+
+def test_threads_and_inference_mode_share_a_module(pairs):
+    plain, model = pairs
+    inputs = torch.randn(200, 1, WIDTH)
+    with torch.inference_mode():
+        model[1](inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(torch.stack(list(pool.map(model[1], inputs))), plain[1](inputs))
+    assert not zoo.report(model).fallbacks
 
 
 def test_patched_classes_globals_and_configs_take_effect(pairs, monkeypatch):
@@ -255,7 +273,7 @@ def test_arguments_autocast_and_bad_input_reach_the_original(pairs):
     assert model[0](x[:0]).shape == (0, WIDTH)
     with pytest.raises(RuntimeError, match="shapes"):
         model[1](x[:, 1:])
-    assert sum(zoo.report(model).fallbacks.values()) == 4
+    assert sum(zoo.report(model).fallbacks.values()) == 3  # an empty call is no slow one
 
 
 def test_an_adapter_takes_effect_and_fusion_resumes_once_it_is_merged():
@@ -330,7 +348,7 @@ def test_training_whole_and_sharded(ranks):
     plain, ids = unknown().requires_grad_(True), prompt(2, 9)
     batch = {"input_ids": ids, "labels": ids}
     sharded = ranks(2).run(lambda: train(plain, batch, zero_stage=3, activation_checkpointing="full"))
-    half = train(copy.deepcopy(plain), batch, dtype=torch.bfloat16)
+    half = train(copy.deepcopy(plain), batch, dtype=torch.bfloat16, activation_checkpointing="selective")
     expected = plain_losses(plain, batch)
     for (losses, report), tolerance in ((sharded[0], 1e-4), (half, 2e-2)):
         assert losses == pytest.approx(expected, rel=tolerance)
@@ -341,8 +359,6 @@ def test_beside_a_tp_plan(ranks):
     plain, ids = unknown(), prompt(2, 6)
 
     def on_rank():
-        import warnings
-
         with warnings.catch_warnings(action="ignore"):
             model = zoo.init_inference(plain, tp_size=2)
         return model(ids).logits, zoo.report(model), model.model.layers[0].mlp.up_proj.weight.shape[0]

@@ -170,18 +170,21 @@ def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool
     if not (matches or ready.plans or record.skipped):
         record.skipped[""] = f"{type(model).__name__} holds no transformers model"
     ready.unknown = {path for path in record.skipped if not is_served(model.get_submodule(path))}
-    ready.traced = TracedPlan(model, record.skipped, Sites(verify), device)
+    unserved = {path: reason for path, reason in record.skipped.items() if path in ready.unknown}
     for match in matches:
         injection, path = Injection(match.policy, graph, verify), join(match.root_path, match.backbone_path)
         try:
             _bind(match, injection)
         except UnsupportedError as error:
             record.skipped[path] = str(error)
+            unserved |= {path: str(error)} if match.holders else {}  # the larger model may have set it up otherwise
             unplace(match.root)
             continue
         except Fallback as obstacle:
             ready.waiting[path] = f"{obstacle}. It will be fused once that has changed"
         ready.injections.append((match, injection))
+    ready.traced = TracedPlan(model, unserved, Sites(verify), device)
+    record.skipped |= ready.traced.reasons
     return ready
 
 

@@ -93,7 +93,8 @@ def report(model: Any) -> Report:
             _add(result, name, training.report)
             result.backend, injected = training.report.backend, True
             del parts[name]
-    for path, module in (found for name, part in parts.items() for found in part.named_modules(prefix=name)):
+    modules = ((root, *found) for name, root in parts.items() for found in root.named_modules(prefix=name))
+    for root, path, module in modules:
         if record := vars(module).get(RECORD):
             result.backend, injected = record.backend, True
             result.skipped.update((join(path, inner), reason) for inner, reason in record.skipped.items())
@@ -107,7 +108,7 @@ def report(model: Any) -> Report:
             _describe_blocks(result, path, module)
             injected = True
         if (site := site_of(module)) and site.sites:
-            found, injected = traced.survey(module, site), True
+            found, injected = traced.survey(module, site, root), True
             with site.sites.lock:
                 counted = {} if site.sites in fusions else site.sites.fallbacks
                 _add(result, path, Report(fused=found.fused, skipped=found.skipped, fallbacks=counted))

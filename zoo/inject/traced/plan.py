@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 
 import torch
 from torch import nn
@@ -24,22 +25,24 @@ NOUNS = {TracedNorm.__name__: "norm", TracedGatedMLP.__name__: "gated MLP"}
 
 class TracedPlan:
     def __init__(
-        self, model: nn.Module, unknown: dict[str, str], sites: Sites, device: torch.device, read: Read | None = None
+        self, model: nn.Module, unserved: dict[str, str], sites: Sites, device: torch.device, read: Read | None = None
     ) -> None:
-        """`unknown` has the parts of `model` that no policy knows. What is fused in each is added to its reason."""
+        """`unserved` has the reasons why parts of `model` run on no policy, by path."""
         self.sites: dict[nn.Module, Site] = {}
-        self.found = Survey()
-        for root, reason in unknown.items() if not compat.intercepting_mode() else ():
+        self.found, self.reasons = Survey(), dict(unserved)  # each goes on to say what is fused after all
+        for root, reason in unserved.items() if not compat.intercepting_mode() else ():
             part, before = model.get_submodule(root), len(self.found.fused)
             self._search(part, root, sites, device, _dtype_of(part, torch.float32), read)
             counts = Counter(list(self.found.fused.values())[before:])
-            if said := " and ".join(f"{count} {NOUNS[name]}{'s' * (count > 1)}" for name, count in sorted(counts.items())):
-                unknown[root] = f"{reason}, so only {said} {'is' if counts.total() == 1 else 'are'} fused"
+            if said := " and ".join(
+                f"{count} {NOUNS[name]}{'s' * (count > 1)}" for name, count in sorted(counts.items())
+            ):
+                self.reasons[root] = f"{reason}, so only {said} {'is' if counts.total() == 1 else 'are'} fused"
 
     def _search(
         self, module: nn.Module, path: str, sites: Sites, device: torch.device, dtype: torch.dtype, read: Read | None
     ) -> None:
-        if is_served(module) or module in self.sites:
+        if module in self.sites:
             return
         cls, reason = original_class(module), "it holds more than a norm or a gated MLP does"
         if cls.__module__.startswith("torch."):  # torch's own norms are one op already
@@ -55,7 +58,8 @@ class TracedPlan:
                 return
         before = len(self.sites)
         for name, child in module.named_children():
-            self._search(child, join(path, name), sites, device, dtype, read)
+            if not is_served(child):
+                self._search(child, join(path, name), sites, device, dtype, read)
         if path and reason and len(self.sites) == before and WORTH_A_MENTION.search(cls.__name__):
             self.found.skipped[path] = reason
 
@@ -71,9 +75,9 @@ class TracedPlan:
         place(nn.ModuleList(self.sites), huge_pages=True)
 
 
-def survey(module: nn.Module, site: Site) -> Survey:
-    """Of one traced module, as it stands now."""
-    weight = next(module.parameters(), torch.empty(0))
+def survey(module: nn.Module, site: Site, model: nn.Module) -> Survey:
+    """Of one traced module of `model`, as it stands now."""
+    weight = next(chain(module.parameters(), model.parameters()), torch.empty(0))
     try:
         if mode := compat.intercepting_mode():
             raise UnsupportedError(mode)

@@ -42,12 +42,12 @@ def probe(
             expected = [copy.forward(x)]
             try:
                 found = [fused(x, used, expected[0].dtype)]
-            except KernelError as error:
-                return f"a kernel failed ({error})"
+            except KernelError as failure:
+                return f"a kernel failed ({failure})"
             if gradients:
                 leaves, seed = [x, *(weight for weight in used if weight is not None)], noise(*expected[0].shape)
                 for results in (found, expected):
-                    results += torch.autograd.grad(results[0], leaves, seed)
+                    results.extend(torch.autograd.grad(results[0], leaves, seed))
             coarsest = max(torch.finfo(tensor.dtype).eps for tensor in (x, *weights.values()))
             allowed = max(TOLERANCE if device.type == "cpu" else GPU_TOLERANCE, ROUNDINGS * coarsest)
             for ours, theirs in zip(found, expected, strict=True):

@@ -23,7 +23,8 @@ from zoo.ops.training.native import needs_grad
 from zoo.parallel.layers import Part, part_of
 
 SITE = "_zoo_site"
-GATHERS = "its layers gather their features from all ranks"
+# These are not counted. The report has the first as left, and experts that no token chose get the second.
+GATHERS, EMPTY = "its layers gather their features from all ranks", "its input is empty"
 PLAIN = (Tensor, nn.Parameter)
 
 Read = Callable[[Tensor], Tensor]
@@ -182,7 +183,7 @@ def traced_forward(original: Callable[..., Any], module: nn.Module, /, *args: An
                 raise UnsupportedError("it was called with more than its input, or by keyword")
             return _fused(site, sites.kernels, module, args[0])
         except (UnsupportedError, KernelError) as reason:
-            if str(reason) != GATHERS:  # the plan says so, and the report has it as left
+            if str(reason) not in (GATHERS, EMPTY):
                 sites.count(f"{type(module).__name__}: {reason}")
     return original(module, *args, **kwargs)
 
@@ -201,8 +202,10 @@ def _fused(site: Site, kernels: Kernels | None, module: nn.Module, x: Tensor) ->
     fit, weights = site.fit(module, x.dtype, device, autocast)
     part = site.summing_part(fit.form)
     # With what `fit` goes by, these are all the checks that the ops would make, which cost more than a token's norm.
-    if not (x.ndim and x.numel()) or fit.width not in (None, x.shape[-1]):
-        raise UnsupportedError("its input is empty, or of another width than its weights")
+    if not x.numel():
+        raise UnsupportedError(EMPTY)
+    if not x.ndim or fit.width not in (None, x.shape[-1]):
+        raise UnsupportedError("its input has another width than its weights")
     places = _addresses(weights, device)
     if kernels:
         return fit.form.train(kernels, x, weights, fit.dtype, autocast)

@@ -90,6 +90,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._autocast, self._widens = autocast, autocast is not None and device.type == "cuda"
         self._dtypes = {torch.float32, autocast}  # a cast to another type would lose digits on purpose
+        self.refusal: str | None = None  # kept, as the module's code may catch the error
         self._known: dict[int, tuple[Term, torch.dtype, Tensor]] = {}
 
     def given(self, term: Term, dtype: torch.dtype) -> Tensor:
@@ -98,24 +99,29 @@ class _Tracer(TorchFunctionMode):
 
     def read(self, x: Any) -> tuple[Term, torch.dtype]:
         if id(x) not in self._known:
-            raise UnsupportedError("it works on more than its input and its parameters")
+            self._refuse("it works on more than its input and its parameters")
         return self._known[id(x)][:2]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_" * ("__" in func.__name__))
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        name = name.strip("_") if name.startswith("__") else name  # an operator; but "mul_" works in place
         try:
             result = self._apply(name, args, kwargs or {})
         except TypeError:
             result = None
         if result is None:
-            raise UnsupportedError(f"its trace holds a {name} that no fused form has")
+            self._refuse(f"its trace holds {name!r} in a way that no fused form does")
         return result
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+        raise UnsupportedError(reason)
 
     def _apply(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "dtype":
             return self.read(args[0])[1]
         if name in ("to", "type", "type_as", *CASTS):
-            x, *targets = *args, *kwargs.values(), *([CASTS[name]] if name in CASTS else [])
+            x, targets = args[0], [*args[1:], *kwargs.values(), *([CASTS[name]] if name in CASTS else [])]
             dtypes = [self.read(target)[1] if isinstance(target, Tensor) else target for target in targets]
             is_plain = len(dtypes) == 1 and dtypes[0] in self._dtypes.intersection(ops.DTYPES)
             return self._symbol(self.read(x)[0], dtypes[0]) if is_plain else None
@@ -154,11 +160,12 @@ def trace(
     x = tracer.given(INPUT, dtype)
     try:
         with tracer:
-            return tracer.read(copy.forward(x))
-    except UnsupportedError:
-        raise
+            result = tracer.read(copy.forward(x))
     except Exception as error:  # the module may hold any code
-        raise UnsupportedError(f"it does not run on one tensor ({type(error).__name__})") from None
+        raise UnsupportedError(tracer.refusal or f"it does not run on one tensor ({type(error).__name__})") from None
+    if tracer.refusal:
+        raise UnsupportedError(tracer.refusal)
+    return result
 
 
 def bare_copy(module: nn.Module, replace: Callable[[str, Tensor], Tensor], prefix: str = "") -> Any:

@@ -14,7 +14,7 @@ from zoo.inference import nested
 from zoo.inference.forward import checked_forward
 from zoo.inject.blocks.plan import BlockPlan
 from zoo.inject.install import TRAINING
-from zoo.inject.match import Match, find_block_models, find_matches, join
+from zoo.inject.match import Match, find_block_models, find_matches, is_served, join
 from zoo.inject.origin import has_method_from, require_own_code
 from zoo.inject.swap import Override, swap
 from zoo.inject.traced.plan import OVERRIDE, TracedPlan
@@ -57,7 +57,7 @@ class Plan:
 
 def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world: World, read: Read | None) -> Plan:
     """Collective: a model is fused on all ranks or on none. Without `read` there is no probe."""
-    plan = Plan()
+    plan, inner_refusals = Plan(), set()
     for match in find_matches(model, plan.skipped):
         failure, called = None, []
         with world.together():
@@ -68,6 +68,7 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
         if failure := next(filter(None, world.gather(failure)), None):
             plan.refused.add(path := join(match.root_path, match.backbone_path))
             plan.skipped[path] = failure
+            inner_refusals |= {path} if match.holders else set()
         else:
             plan.called[match] = called
     for path, module, policy in find_block_models(model):
@@ -78,13 +79,14 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
         plan.refused |= {join(path, inner) for inner in survey.skipped}
     if not (plan.called or plan.by_blocks or plan.skipped):
         plan.skipped[""] = f"{type(model).__name__} holds no transformers model"
-    unknown = {path: reason for path, reason in plan.skipped.items() if path not in plan.refused}
-    if unknown:
+    unknown = {path for path in plan.skipped.keys() - plan.refused if not is_served(model.get_submodule(path))}
+    unserved = {path: reason for path, reason in plan.skipped.items() if path in unknown | inner_refusals}
+    if unserved:
         model.train()  # dropout decides what matches
     with world.together():  # a traced module calls no collective, so the ranks need not agree on it
         sites = Sites(read is not None, training.kernels, training.count)
-        plan.traced = TracedPlan(model, unknown, sites, world.device, read or Tensor.detach)
-    plan.skipped |= unknown
+        plan.traced = TracedPlan(model, unserved, sites, world.device, read or Tensor.detach)
+    plan.skipped |= plan.traced.reasons
     plan.fused |= plan.traced.found.fused
     return plan
 
