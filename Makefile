@@ -39,6 +39,7 @@ format: .venv/.extra-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)
+	$(BIN)/python -m tests.support_table
 
 # The op tests again, on kernels built with AddressSanitizer and UndefinedBehaviorSanitizer.
 # `make test` takes the best instruction set that the machine has, and `make test-full` all of them.
@@ -47,7 +48,7 @@ ISA_TARGETS = from zoo.ops.cpu.library import usable_isas; print(*["zoo_cpu_" + 
 test-sanitized: .venv/.extra-dev
 	rm -f build/sanitized/*.so
 	PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S . -B build/sanitized -G Ninja -DZOO_SANITIZE=ON --log-level=WARNING
-	$(BIN)/cmake --build build/sanitized --target $$($(BIN)/python -c '$(ISA_TARGETS)')
+	MAKEFLAGS= $(BIN)/cmake --build build/sanitized --target $$($(BIN)/python -c '$(ISA_TARGETS)')
 	$(SANITIZED_PYTEST) --kernels build/sanitized tests/ops tests/graph
 
 # Needs no GPU: the CUDA source runs on the executor, and is compiled for real cards with NVRTC.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import support_table
 from tests.training.runs import steady
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +28,10 @@ def test_links_lead_somewhere(page):
         text = (page.parent / (path or page.name)).read_text()
         headings = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in headings
+
+
+def test_the_support_table_is_that_of_the_policies():
+    assert support_table.TABLE.search(support_table.PAGE.read_text())[0] == support_table.table(), "run `make format`"
 
 
 @pytest.mark.slow

@@ -157,7 +157,7 @@ def test_the_model_must_suit_the_tokenizer_and_the_task():
 
 
 @pytest.mark.filterwarnings("ignore::zoo.errors.ZooWarning")
-@pytest.mark.parametrize(("kind", "packs"), [("gpt_neox", True), ("mpt", False)])
+@pytest.mark.parametrize(("kind", "packs"), [("persimmon", True), ("mpt", False)])
 def test_an_unfused_model_is_packed_only_if_it_keeps_documents_apart(kind, packs):
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1, "intermediate_size": 32}
     save(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, vocab_size=VOCAB, **sizes)), "model")

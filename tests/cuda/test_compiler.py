@@ -62,6 +62,14 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
                 ops.norm(x, norm, dtype)
                 ops.sample(ops.linear(x, head, norm=norm), ops.SampleState(ids, vocab))
                 ops.advance(ids, cache)
+    with ops.using(backend):  # what the other architectures add, on the last shape
+        query, head_norm = torch.empty(batch, hidden, dtype=dtype), ops.Norm("rms", 0, torch.empty(hidden, dtype=dtype))
+        key_norm = ops.Norm("rms", 0, head_norm.weight[: kv_heads * dim])
+        ops.rotate(query, cache, 0, rope, norms=ops.HeadNorms(head_norm, key_norm, (1, 1)))
+        learned = ops.LearnedBias(torch.empty(1, heads, dtype=dtype), torch.zeros(1, dtype=torch.int32))
+        for scoring in (ops.Scoring(1, cap=1), ops.Scoring(1, learned=learned)):
+            ops.attention(query, scoring, cache, 0)
+        ops.linear(x[:1], up, norm=ops.Norm("rms_plus_one", 0, norm.weight), gate=up, dtype=dtype)
     train(CudaKernels(backend), dtype, 2048, 128256, "silu")
     diffuse(gpu, dtype, (1, 2, 320))
     return sorted(found, key=repr)
@@ -120,7 +128,9 @@ def check_compiled(kernels, arch, folder, wide_training=False):
                 assert not re.search(r"\b(ATOM|RED)[GS]?\b", code), kernel
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+@pytest.mark.parametrize(
+    "card", [pytest.param(c, id=f"sm_{c.arch}", marks=[pytest.mark.slow] * (c.arch == 89)) for c in CARDS]
+)
 def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path):
     kernels = kernels_of(card, torch.bfloat16)
     assert {kernel.name for kernel in kernels} == {path.stem for path in compiler.source_folder().glob("*.cu")}

@@ -210,10 +210,10 @@ def unknown(kind, **options):
 @pytest.mark.parametrize(
     ("kind", "size", "options", "local"),
     [
-        ("qwen2", 2, {}, {"q_proj", "up_proj"}),
-        ("gemma", 2, {"head_dim": 8}, {"q_proj", "up_proj"}),  # its embedding scales
-        ("qwen2", 3, {"intermediate_size": 66}, {"up_proj"}),  # 2 KV heads on 3 ranks
-        ("phi3", 2, {}, set()),  # joint projections
+        ("olmo", 2, {}, {"q_proj", "up_proj"}),
+        ("vaultgemma", 2, {"head_dim": 8}, {"q_proj", "up_proj"}),  # its embedding scales
+        ("olmo", 3, {"intermediate_size": 66}, {"up_proj"}),  # 2 KV heads on 3 ranks
+        ("glm", 2, {"head_dim": 8}, {"q_proj"}),  # a joint projection in the MLP
     ],
 )
 def test_a_model_with_no_policy_is_split_by_its_own_plan(ranks, tmp_path, kind, size, options, local):
@@ -236,7 +236,7 @@ def test_a_users_plan_is_right_even_where_its_features_cannot_stay_local(ranks):
     plan = {"layers.*.mlp.gate_up_proj": "colwise", "layers.*.mlp.down_proj": "rowwise"}  # its halves would be mixed up
 
     def run():
-        plain, ids, x = unknown("phi3"), prompt(2, 5), torch.randn(3, 5)
+        plain, ids, x = unknown("glm", head_dim=8), prompt(2, 5), torch.randn(3, 5)
         assert_close(split(plain, tp_plan=plan)(ids).logits, plain(ids).logits.detach())
         small = widen(nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7), nn.Linear(7, 2)))
         assert_close(split(small, tp_plan={"0": "colwise", "2": "rowwise"})(x), small(x).detach())
@@ -262,7 +262,7 @@ def test_bad_set_ups_raise_on_every_rank_and_leave_the_model_whole(ranks, tmp_pa
             "has 2 attention heads": (tiny("opt", num_attention_heads=2), {}),
             "Leave tp_plan out": (model, {"tp_plan": {"x": "colwise"}}),
             "no base_model_tp_plan": (nn.Linear(1, 1, bias=False).apply(lambda m: nn.init.ones_(m.weight)), {}),
-            "matches no module": (unknown("qwen2"), {"tp_plan": {"layers.*.mlp.fc": "colwise"}}),
+            "matches no module": (unknown("olmo"), {"tp_plan": {"layers.*.mlp.fc": "colwise"}}),
             r"probe found.*use tp_size=1": (hooked, {}),
             "model-00002": (tmp_path, {}),
         }.items():

@@ -167,17 +167,18 @@ def test_a_forked_child_can_generate():
 
 def unknown_model():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    return widen(hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**TOKENS, **sizes)))
+    return widen(hf.PersimmonForCausalLM(hf.PersimmonConfig(**TOKENS, **sizes)))
 
 
 def test_a_model_that_no_policy_knows_runs_and_says_so():
     plain, model = unknown_model(), unknown_model()
-    with pytest.warns(ZooWarning, match="gpt_neox"):
+    with pytest.warns(ZooWarning, match="persimmon"):
         zoo.init_inference(model)
     assert_same_tokens(plain, model, prompt(1, 4))
     report = zoo.report(model)
     assert (report.fused, report.graph) == ({}, False)
-    assert report.skipped == {"": "no policy knows the model type 'gpt_neox'"}
+    assert list(report.skipped) == ["", "model.layers.0.mlp"]
+    assert report.skipped[""] == "no policy knows the model type 'persimmon'"
     with pytest.warns(ZooWarning, match="no transformers model"):
         zoo.init_inference(nn.Linear(2, 2))
 
@@ -203,6 +204,6 @@ def test_the_report():
     report = zoo.report(model)
     assert (report.backend, report.graph, report.tp_size) == ("cpu", True, 1)
     assert report.fused == {f"a.transformer.h.{i}": "GPT2Container" for i in range(3)}
-    assert list(report.skipped) == ["b"]
+    assert list(report.skipped) == ["b", "b.model.layers.0.mlp"]
     for text in (str(report), report._repr_html_()):
-        assert all(part in text for part in ("cpu back end", "a.transformer.h.0-2", "gpt_neox", "1 call", "is_causal"))
+        assert all(part in text for part in ("cpu back end", "a.transformer.h.0-2", "persimmon", "1 call", "is_causal"))

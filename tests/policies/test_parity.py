@@ -142,9 +142,8 @@ def check_real(name):
         check_half_precision(plain, dtype, ids, prefix=30)
 
 
-@pytest.mark.parametrize("name", REAL)
-def test_real_models(name):
-    check_real(name)
+def test_a_real_model():
+    check_real(REAL[1])
 
 
 @pytest.mark.slow

@@ -223,8 +223,8 @@ def saved_bytes(run):
     "model",
     [
         lambda: tiny("gpt2"),
-        lambda: hf.GPTNeoXForCausalLM(
-            hf.GPTNeoXConfig(
+        lambda: hf.PersimmonForCausalLM(
+            hf.PersimmonConfig(
                 vocab_size=VOCAB,
                 hidden_size=32,
                 num_hidden_layers=2,

@@ -52,7 +52,9 @@ def median_speed(speeds: list[Speed]) -> Speed:
 
 
 def bytes_per_step(model: Any) -> int:
-    """The weights that a decode step reads: all but the embedding tables, of which it reads one row."""
+    """The weights that one sequence's decode step reads: of an embedding one row, and of experts the chosen ones."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     tables.discard(id(model.get_output_embeddings().weight))
-    return sum(parameter.nbytes for parameter in model.parameters() if id(parameter) not in tables)
+    chosen = getattr(model.config, "num_experts_per_tok", None)
+    read = (p[:chosen] if p.ndim == 3 else p for p in model.parameters() if id(p) not in tables)
+    return sum(parameter.nbytes for parameter in read)

@@ -16,6 +16,8 @@ def alibi_slopes(heads: int) -> tuple[float, ...]:
 
 
 class BloomPolicy(DecoderPolicy):
+    """ALiBi. Not `slow_but_exact` with `pretraining_tp > 1`, where transformers drops two biases."""
+
     model_types = ("bloom",)
     container = BloomContainer
     output_class = BaseModelOutputWithPastAndCrossAttentions

@@ -15,6 +15,8 @@ from zoo.policies.description import (
 
 
 class FalconPolicy(DecoderPolicy):
+    """The 7B, 11B and 40B layouts. Not ALiBi, and not training with dropout."""
+
     model_types = ("falcon",)
     container = ParallelContainer
     output_class = BaseModelOutputWithPastAndCrossAttentions

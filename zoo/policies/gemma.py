@@ -11,12 +11,16 @@ from zoo.policies.llama import LlamaPolicy
 
 
 class GemmaPolicy(LlamaPolicy):
+    """Scaled embeddings, and norms that add one to their weight."""
+
     model_types = ("gemma",)
     always_returns_cache = False
     norms_add_one = True
 
 
 class Gemma2Policy(LlamaPolicy):
+    """Caps on scores and logits."""
+
     model_types = ("gemma2",)
     container = SandwichContainer
     norms_add_one = True
@@ -39,6 +43,8 @@ class Gemma2Policy(LlamaPolicy):
 
 
 class Gemma3Policy(Gemma2Policy):
+    """One RoPE for layers with a window, and one for the others."""
+
     model_types = ("gemma3_text",)
     weights = replace(Gemma2Policy.weights, head_norms=("self_attn.q_norm", "self_attn.k_norm"))
 

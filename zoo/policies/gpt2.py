@@ -9,6 +9,8 @@ from zoo.policies.description import AttentionSpec, BlockWeights, Concatenated, 
 
 
 class GPT2Policy(DecoderPolicy):
+    """Both scaling flags and token types. Not with cross-attention."""
+
     model_types = ("gpt2",)
     container = GPT2Container
     output_class = BaseModelOutputWithPastAndCrossAttentions

@@ -9,6 +9,8 @@ from zoo.policies.gpt2 import GPT2Policy
 
 
 class GPTBigCodePolicy(GPT2Policy):
+    """One KV head, or all. Not with cross-attention."""
+
     model_types = ("gpt_bigcode",)
     always_returns_cache = True
     weights = replace(GPT2Policy.weights, qkv=Interleaved("attn.c_attn"))

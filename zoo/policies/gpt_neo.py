@@ -14,6 +14,8 @@ from zoo.policies.description import (
 
 
 class GPTNeoPolicy(DecoderPolicy):
+    """Only with eager attention, its default."""
+
     model_types = ("gpt_neo",)
     container = GPT2Container
     embeds_token_types = True

@@ -13,6 +13,8 @@ from zoo.policies.description import (
 
 
 class GPTNeoXPolicy(DecoderPolicy):
+    """Parallel or not, and RoPE on a part of each head."""
+
     model_types = ("gpt_neox",)
     container = ParallelContainer
     blocks = "layers"

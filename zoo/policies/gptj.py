@@ -16,6 +16,8 @@ from zoo.policies.description import (
 
 
 class GPTJPolicy(DecoderPolicy):
+    """RoPE on neighbouring features."""
+
     model_types = ("gptj",)
     container = ParallelContainer
     embeds_token_types = True

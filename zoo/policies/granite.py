@@ -8,6 +8,8 @@ from zoo.policies.llama import LlamaPolicy
 
 
 class GranitePolicy(LlamaPolicy):
+    """All four multipliers."""
+
     model_types = ("granite",)
     container = SandwichContainer
 

@@ -7,6 +7,8 @@ from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gate
 
 
 class LlamaPolicy(DecoderPolicy):
+    """Also with biases, as InternLM has them."""
+
     model_types: ClassVar[tuple[str, ...]] = ("llama", "internlm3")
     container: ClassVar[type[Container]] = LlamaContainer
     blocks = "layers"

@@ -5,6 +5,8 @@ from zoo.policies.llama import LlamaPolicy
 
 
 class Olmo2Policy(LlamaPolicy):
+    """Its norms of queries and keys span all heads."""
+
     model_types = ("olmo2",)
     container = SandwichContainer
     weights = replace(

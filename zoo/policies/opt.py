@@ -9,6 +9,8 @@ from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Sepa
 
 
 class OPTPolicy(DecoderPolicy):
+    """Norms before or after, and projected embeddings. Not training with `layerdrop`."""
+
     model_types = ("opt",)
     container = OPTContainer
     blocks = "layers"

@@ -12,6 +12,8 @@ from zoo.policies.mistral import MistralPolicy
 
 
 class PhiPolicy(LlamaPolicy):
+    """Also with `qk_layernorm`."""
+
     model_types = ("phi",)
     container = ParallelContainer
     stack = replace(LlamaPolicy.stack, final_norm="final_layernorm")
@@ -37,6 +39,8 @@ class PhiPolicy(LlamaPolicy):
 
 
 class Phi3Policy(MistralPolicy):
+    """A generation that may cross the original length runs transformers' loop, which starts over there."""
+
     model_types = ("phi3",)
     weights = replace(
         LlamaPolicy.weights,

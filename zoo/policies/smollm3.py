@@ -8,6 +8,8 @@ from zoo.policies.qwen import Qwen2Policy
 
 
 class SmolLM3Policy(Qwen2Policy):
+    """Some layers have no RoPE."""
+
     model_types = ("smollm3",)
 
     def attention(self, block: Any) -> AttentionSpec:
