@@ -150,3 +150,9 @@ def test_a_real_model():
 @pytest.mark.parametrize("name", REAL)
 def test_real_models_on_every_back_end(name, target):
     check_real(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "EleutherAI/gpt-neo-125m"])
+def test_more_real_models(name):
+    check_real(name)
