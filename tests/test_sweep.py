@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("model_type", "outcome"),
-    [("llama", sweep.FUSED), ("deepseek_v3", sweep.PARTLY), ("mamba2", sweep.PARTLY), ("xglm", sweep.LEFT)],
+    [("llama", sweep.FUSED), ("deepseek_v3", sweep.PARTLY), ("jamba", sweep.PARTLY), ("xglm", sweep.LEFT)],
 )
 def test_outcomes(model_type, outcome):
     found, remark = sweep.check(model_type)

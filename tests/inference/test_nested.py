@@ -12,6 +12,7 @@ from tests.inject.test_traced import plain_losses, train
 from tests.models import TOKENS, VOCAB, assert_close, assert_fell_back, assert_same_tokens, left_padded, widen
 from zoo.inference import forward, head
 from zoo.inference.step import Step
+from zoo.training.fusion import forward as training_forward
 
 IMAGE = VOCAB - 1
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -115,6 +116,19 @@ def test_paligemma_whose_prompt_attends_in_both_directions():
     assert all(any("language_model" in path for path in each.fused) for each in (report, zoo.report(model)))
 
 
+@pytest.mark.slow
+def test_a_language_model_with_m_rope_is_traced():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = TOKENS | SIZES | {"num_key_value_heads": 2, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2}
+    plain = widen(hf.Qwen2VLForConditionalGeneration(hf.Qwen2VLConfig(text_config=text, vision_config=vision)))
+    with pytest.warns(zoo.errors.ZooWarning, match="'qwen2_vl', so only 2 gated MLPs and 5 norms"):
+        model = fuse(plain)
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "position_ids": torch.arange(9).view(3, 1, 3)}
+    assert_close(model(**inputs).logits, plain(**inputs).logits)
+    assert not zoo.report(model).fallbacks
+
+
 def test_a_step_on_other_embeddings_or_with_a_mask_of_its_own():
     plain, ids = tiny(), torch.tensor([[5]])
     model = fuse(plain)
@@ -151,10 +165,12 @@ def test_copy_and_revert():
 
 
 @pytest.mark.parametrize("family", CAUSAL)
-def test_training(family):
+def test_training(family, monkeypatch):
     plain, batch = tiny(family).requires_grad_(True), with_images(family)
     batch["labels"] = batch["input_ids"].clone().index_fill(1, torch.arange(FAMILIES[family][-1] + 4), -100)
+    fused_losses = count_calls(monkeypatch, training_forward, "linear_cross_entropy")
     losses, report = train(copy.deepcopy(plain), batch)
+    assert len(fused_losses) == 2 or family == "gemma3"  # which makes its own in some releases
     assert losses == pytest.approx(plain_losses(plain, batch), rel=1e-4)
     assert_language_model_is_fused(report, falls_back=2 * (family == "gemma3"))
 

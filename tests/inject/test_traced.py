@@ -126,7 +126,7 @@ NEAR_MISSES = {
     "half": (Norm, lambda self, x: self.normed(x).half().float()),
     "mul": (Norm, lambda self, x: self.normed(x).mul_(self.weight)),
     "mean": (Norm, lambda self, x: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + self.eps)),
-    "one tensor": (Norm, lambda self, x, gate: self.normed(x) * gate),
+    "one input": (Norm, lambda self, x, gate: self.normed(x) * gate),
     "not that of a norm": (Norm, lambda self, x: self.normed(x) * self.weight * 1.000001),
     "or a gated MLP": (MLP, lambda self, x: self.down(self.act(self.gate(x)) * (self.up(x) + 1e-9))),
 }

@@ -1,5 +1,6 @@
 """What a traced module carries, and its `forward`."""
 
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from zoo import compat, ops
 from zoo.compat import tracing
 from zoo.errors import KernelError, UnsupportedError
+from zoo.inject.swap import original_class
 from zoo.inject.traced.forms import Form, TracedGatedMLP, Weights, match_form
 from zoo.inject.traced.probe import probe
 from zoo.inject.traced.replay import MAX_ELEMENTS, SmallCall
@@ -147,6 +149,9 @@ class Site:
         assert self.sites is not None and reading is not None
         if any("base_layer" in layer._modules for layer in reading.layers.values()):
             raise UnsupportedError("an adapter wraps one of its layers")
+        others = list(inspect.signature(original_class(module).forward).parameters.values())[2:]
+        if any(x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD for x in others):
+            raise UnsupportedError("it takes more than one input")
         if reading.sources.refusal:
             raise UnsupportedError(reading.sources.refusal)
         if not {dtype, *(x.dtype for x in tensors if x is not None)} <= ops.DTYPES.keys():
