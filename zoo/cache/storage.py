@@ -1,5 +1,6 @@
 """One growing buffer of keys and values. The caller's DynamicCache holds views of it."""
 
+import copy
 import math
 import operator
 import weakref
@@ -30,12 +31,12 @@ def require_cache_memory(layout: CacheLayout, batch: int, length: int) -> None:
 
 
 class KVCache:
-    def __init__(self, layout: CacheLayout, batch: int, length: int, kept: bool = True) -> None:
+    def __init__(self, layout: CacheLayout, batch: int, length: int, kept: bool = True, grows: bool = True) -> None:
         """An empty cache with room for `length` tokens. Unless it is `kept`, all layers take turns in one slot."""
         self.layout, self.batch, self.length = layout, batch, 0
         self._published: tuple[Tensor, ...] = ()
         if kept:
-            self.storage = self._allocate(layout, length, spare=True)
+            self.storage = self._allocate(layout, length, spare=grows)
         else:
             one_layer = self._allocate(replace(layout, layers=1), length, spare=False)
             self.storage = one_layer.expand(layout.shape(batch, length))
@@ -49,14 +50,16 @@ class KVCache:
         if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors, length):
             known.reserve(new_tokens)
             return known
+        used = copy.copy(cache)
+        used.layers = cache.layers[: layout.layers]  # T5's has as many as its encoder
         shape = (batch, layout.kv_heads, length, layout.head_dim)
         is_alike = all((*tensor.shape[:2], length, *tensor.shape[3:]) == shape for tensor in tensors)
-        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(cache, length)):
+        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(used, length)):
             raise InputError(
                 f"The cache holds {len(tensors) // 2} layers of shape {tuple(tensors[0].shape)}, but this call needs "
                 f"{layout.layers} of {shape}. Pass a cache that this model made for this batch, or an empty one."
             )
-        fresh = cls(layout, batch, length + new_tokens)
+        fresh = cls(layout, batch, length + new_tokens, grows=new_tokens > 0)
         fresh.length = length
         if tensors:
             # A layer with a window holds only its last keys.

@@ -5,8 +5,11 @@ import torch
 from torch import Tensor
 
 from zoo import ops
+from zoo.cache import KVCache, Memory
 from zoo.containers.base import Container
 from zoo.containers.parts import Context, Embedding, Rotary
+from zoo.containers.parts.attention import CrossAttention
+from zoo.containers.t5 import T5Container
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,24 @@ class Stack:
     def frequencies(self, length: int) -> Tensor | None:
         return None if self.rotary is None else self.rotary.frequencies(length)
 
-    def context(self, cache: ops.CacheView, positions: Tensor, frequencies: Tensor | None) -> Context:
-        if self.rotary is None or frequencies is None:
-            return Context(cache, {})
-        return Context(cache, self.rotary.tables(positions, frequencies))
+    @cached_property
+    def cross_attentions(self) -> tuple[CrossAttention, ...]:
+        return tuple(block.cross_attention for block in self.blocks if isinstance(block, T5Container))
+
+    def remember(self, states: Tensor, mask: Tensor | None) -> Memory:
+        """For an encoder's output, [batch, tokens, width]."""
+        (batch, tokens, _), rows = states.shape, states.detach().flatten(0, 1).contiguous()
+        cache = KVCache(self.layout, batch, tokens, grows=False)
+        for attention in self.cross_attentions:
+            attention.remember(rows, cache.storage[attention.layer, ..., :tokens, :])
+        cache.length = tokens
+        return Memory(cache, mask)
+
+    def context(
+        self, cache: ops.CacheView, positions: Tensor, frequencies: Tensor | None, memory: ops.CacheView | None = None
+    ) -> Context:
+        ropes = {} if self.rotary is None or frequencies is None else self.rotary.tables(positions, frequencies)
+        return Context(cache, ropes, memory)
 
     def forward(self, inputs: Tensor, positions: Tensor, context: Context, trace: list[Tensor] | None = None) -> Tensor:
         """The last block's output. `trace` collects each block's input."""

@@ -16,12 +16,14 @@ from zoo.inference import nested
 from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
 from zoo.inference.generate import checked_generate, fused_sample
 from zoo.inference.head import fused_head
+from zoo.inference.seq2seq import decoder_forward
 from zoo.inference.tensor_parallel import split_model
 from zoo.inject.install import inject, require_unsharded
 from zoo.inject.match import Match, parts_of
 from zoo.inject.origin import has_method_from
 from zoo.inject.swap import Override, original_class
 from zoo.parallel import World, join_world
+from zoo.policies.seq2seq import Seq2SeqPolicy
 
 DTYPE_NAMES = {
     **{str(dtype).removeprefix("torch."): dtype for dtype in ops.DTYPES},
@@ -154,7 +156,7 @@ def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
         on_root.append((compat.SAMPLE_METHOD, fused_sample))
         if has_method_from(root, "generate"):
             on_root.append(("generate", checked_generate))
-    fused: Override = ("forward", fused_forward)
+    fused: Override = ("forward", decoder_forward if issubclass(match.policy, Seq2SeqPolicy) else fused_forward)
     on_backbone = (*(nested.around(fused) if match.holders else (fused,)), ("_apply", unbinding_apply))
     overrides: dict[nn.Module, tuple[Override, ...]] = {root: tuple(on_root)}
     overrides[match.backbone] = (*on_backbone, *overrides.get(match.backbone, ()))

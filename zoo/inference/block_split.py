@@ -42,7 +42,8 @@ class BlockSplit:
                 for path, layer in block.named_modules():
                     if part := part_of(layer):
                         attach(copy.get_submodule(path), part)
-                results.append(copy(**form.example(copy, probe.seeded_noise(torch.float32, torch.float32, device))))
+                result = copy(**form.example(copy, probe.seeded_noise(torch.float32, torch.float32, device)))
+                results.append(compat.tensors_in(result)[0])
         return results
 
     def require_same(self, found: list[Tensor], expected: list[Tensor]) -> None:

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from zoo import compat, ops
 from zoo.cache import KVCache, require_cache_memory
+from zoo.compat import seq2seq
 from zoo.errors import InputError
 from zoo.inference.decode import Picker, ReplayLoop, Transcript, decode_by_forward
 from zoo.inference.forward import inside_generate
 from zoo.inference.head import read_head
 from zoo.inference.request import check_positions, input_shape, read_mask
 from zoo.inference.rules import Rules, read_rules
+from zoo.inference.seq2seq import memory_behind
 from zoo.inference.step import borrow_step
 from zoo.inject.injection import Binding, Fallback, injection_of
 from zoo.inject.install import backbone_of
@@ -62,8 +64,9 @@ def fused_sample(
 
     binding, head = found
     rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
-    transcript, steps = Transcript(input_ids, config, streamer), compat.ForwardSteps(model, config, arguments)
-    _check_reach(binding, rules, input_ids, arguments)
+    transcript = Transcript(input_ids, config, streamer)
+    steps = (seq2seq if binding.stack.cross_attentions else compat).ForwardSteps(model, config, arguments)
+    _check_reach(binding, rules, input_ids, _of_decoder(arguments))
 
     logits = steps.prefill(input_ids)
     if rules.fit_in_a_step and not transcript.keeps_scores:
@@ -75,7 +78,7 @@ def fused_sample(
         streamer.end()
     if not config.return_dict_in_generate:
         return transcript.sequences()
-    return GenerateDecoderOnlyOutput(
+    return (GenerateEncoderDecoderOutput if binding.stack.cross_attentions else GenerateDecoderOnlyOutput)(
         sequences=transcript.sequences(),
         scores=transcript.scores,
         logits=transcript.logits,
@@ -86,33 +89,45 @@ def fused_sample(
 def _decode_by_replay(
     binding: Binding, head: ops.Linear, rules: Rules, transcript: Transcript, logits: Tensor, arguments: dict[str, Any]
 ) -> None:
-    layout, batch = binding.stack.layout, len(logits)
+    layout, batch, memory = binding.stack.layout, len(logits), None
+    if binding.stack.cross_attentions:
+        shape = torch.Size([batch, arguments[compat.CACHE].cross_attention_cache.get_seq_length()])
+        padding = read_mask(arguments.get("attention_mask"), shape, 0, layout.device)
+        memory, arguments = memory_behind(binding, arguments[compat.CACHE], batch, padding), _of_decoder(arguments)
     cache = KVCache.behind(arguments[compat.CACHE], layout, batch, 1)
     mask = read_mask(arguments.get("attention_mask"), torch.Size([batch, cache.length]), 0, layout.device)
     if (position_ids := arguments.get("position_ids")) is None:
         position_ids = binding.policy.default_positions(torch.arange(cache.length, device=layout.device), mask)
     try:
-        with borrow_step(binding, batch, head) as step:
+        with borrow_step(binding, batch, head, memory) as step:
             picker = Picker(binding, step.sampling(batch), rules, transcript)
             ReplayLoop(picker, step, cache, mask).run(logits, position_ids[..., -1].long() + 1)
     finally:
         cache.publish(arguments[compat.CACHE])
 
 
+def _of_decoder(arguments: dict[str, Any]) -> dict[str, Any]:
+    return seq2seq.decoder_arguments(arguments) if "encoder_outputs" in arguments else arguments
+
+
 def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
     """If not, transformers' loop runs, and each `forward` in it decides for itself whether it is fused."""
-    others = (value for name, value in arguments.items() if name not in compat.LOOP_ARGUMENTS)
-    mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
+    others = (value for name, value in _of_decoder(arguments).items() if name not in compat.LOOP_ARGUMENTS)
+    masks = (arguments.get(name) for name in ("attention_mask", "decoder_attention_mask"))
+    position_ids = arguments.get("position_ids")
     return (
         bool(arguments.get("use_cache"))
         and not (config.output_attentions or config.output_hidden_states)
         and all(value is None or value is False for value in others)
-        and (mask is None or bool(((mask == 0) | (mask == 1)).all()))
+        and all(mask is None or (mask.ndim == 2 and bool(((mask == 0) | (mask == 1)).all())) for mask in masks)
         and (position_ids is None or not position_ids.is_floating_point())
     )
 
 
 def _model_allows(binding: Binding, config: GenerationConfig, input_ids: Tensor, arguments: dict[str, Any]) -> bool:
+    if binding.stack.cross_attentions:
+        is_alike = "encoder_outputs" in arguments and len(arguments["encoder_outputs"][0]) == len(input_ids)
+        return is_alike and seq2seq.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
     restart = binding.policy.restart_length()
     starts_over = restart is not None and input_ids.shape[1] <= restart < (config.max_length or math.inf)
     return not starts_over and compat.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)

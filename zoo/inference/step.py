@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zoo import ops
-from zoo.cache import KVCache
+from zoo.cache import KVCache, Memory
 from zoo.containers import Stack
 from zoo.graph import fills_batches, recorded_batch, replayable
 from zoo.inject.injection import Binding
@@ -21,6 +21,7 @@ class Buffers:
     positions: Tensor
     frequencies: Tensor | None
     cache: ops.CacheView
+    memory: ops.CacheView | None  # for cross-attention
     sampling: ops.SampleState | None
 
 
@@ -36,11 +37,13 @@ class Step:
         self._rotary, frequencies = stack.rotary, stack.frequencies(1)
         with torch.inference_mode(False):  # later calls write to these from outside inference mode
             tokens = torch.zeros(rows, dtype=torch.int64, device=stack.layout.device)
+            view = functools.partial(ops.CacheView, stack.layout, rows, tokens=1, has_filler=fills_batches(backend))
             self.buffers = buffers = Buffers(
                 tokens=tokens,
                 positions=torch.zeros_like(tokens),
                 frequencies=None if frequencies is None else frequencies.clone(),
-                cache=ops.CacheView(stack.layout, rows, tokens=1, has_filler=fills_batches(backend)),
+                cache=view(),
+                memory=view(is_fixed=True) if stack.cross_attentions else None,
                 sampling=None if head is None else ops.SampleState(tokens, stack.vocab_of(head)),
             )
             function = functools.partial(_run, stack, buffers, head)
@@ -68,7 +71,7 @@ class Step:
 
 
 def _run(stack: Stack, buffers: Buffers, head: ops.Linear | None) -> Tensor:
-    context = stack.context(buffers.cache, buffers.positions, buffers.frequencies)
+    context = stack.context(buffers.cache, buffers.positions, buffers.frequencies, buffers.memory)
     x = stack.forward(buffers.tokens, buffers.positions, context)
     if head is None or buffers.sampling is None:
         return stack.hidden_state(x)
@@ -84,18 +87,25 @@ def _rehearse(stack: Stack, buffers: Buffers, seed: int) -> list[Tensor]:
     counting = torch.arange(rows, device=stack.layout.device) + seed
     buffers.tokens.copy_(counting * 7 % embedding.vocab)
     buffers.positions.copy_(counting if embedding.positions is None else counting % len(embedding.positions))
-    cache = KVCache(stack.layout, rows, past + 1, kept=False)
-    slot = cache.storage[0]
-    slot.copy_((torch.arange(slot.numel(), device=slot.device) + seed).float().sin().view_as(slot))
-    cache.length = past
-    cache.attach(buffers.cache, (counting[:, None] % 2 == 0) if seed else None)
+
+    def make_up(view: ops.CacheView) -> Tensor:
+        cache = KVCache(stack.layout, rows, past + 1, kept=False)
+        slot = cache.storage[0]
+        slot.copy_((torch.arange(slot.numel(), device=slot.device) + seed).float().sin().view_as(slot))
+        cache.length = past
+        cache.attach(view, (counting[:, None] % 2 == 0) if seed else None)
+        return slot
+
+    slots = [make_up(view) for view in (buffers.cache, buffers.memory) if view is not None]
     if buffers.sampling is not None:
         buffers.sampling.status.zero_()
-    return [buffers.tokens, buffers.positions, slot]
+    return [buffers.tokens, buffers.positions, *slots]
 
 
 @contextmanager
-def borrow_step(binding: Binding, batch: int, head: ops.Linear | None = None) -> Iterator[Step]:
+def borrow_step(
+    binding: Binding, batch: int, head: ops.Linear | None = None, memory: Memory | None = None
+) -> Iterator[Step]:
     # A step keeps its head's memory alive, so no other head can appear at the same address.
     tensors = () if head is None else (head.weight, head.bias)
     head_key = tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors if tensor is not None)
@@ -108,5 +118,9 @@ def borrow_step(binding: Binding, batch: int, head: ops.Linear | None = None) ->
     with ExitStack() as loans:
         step = binding.attempt(borrow)
         step.run.take_over()
+        if (view := step.buffers.memory) is not None:
+            assert memory is not None
+            memory.attach(view)
+            loans.callback(view.release)
         yield step
         step.buffers.cache.release()

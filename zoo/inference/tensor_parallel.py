@@ -15,6 +15,7 @@ from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.inference import denoising, lockstep
 from zoo.inference.block_split import plan_blocks, splittable
+from zoo.inference.seq2seq_split import add_seq2seq, forgo_graphs, keep_local, seq2seq_chains
 from zoo.inject.blocks.plan import place_blocks
 from zoo.inject.blocks.state import FUSION, fusion_of
 from zoo.inject.install import RECORD, revert
@@ -27,6 +28,7 @@ from zoo.parallel.layers import Part, attach, part_of
 from zoo.parallel.teams import join_team
 from zoo.policies.decoder import count_blocks
 from zoo.policies.reader import Reader
+from zoo.policies.seq2seq import Seq2SeqPolicy
 from zoo.policies.sharding import ShardPlan, add_policy, plan_by_styles
 
 PROBE_TOKENS = 8
@@ -51,7 +53,9 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
         with world.together():
             _make_plain(model)
             plan, is_fused = choose_plan(model, options["tp_plan"], team.size)
+            chains = seq2seq_chains(model) if is_fused else []
             _take_parts(model, plan, team, stored, options["dtype"], world)
+            keep_local(chains)
         with world.together(), team.call("init_inference", str), warnings.catch_warnings():
             if not is_fused and (world.rank or options["tp_plan"]):
                 warnings.simplefilter("ignore", ZooWarning)
@@ -65,6 +69,7 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
                     f"{str(error).partition(' Pass strict')[0]} {advice}" if is_fused else str(error)
                 ) from error
             _keep_features_local(model, plan, world.device)
+            forgo_graphs(model)
         vars(model)[lockstep.TEAM] = team
         extend(model, lockstep.overrides_for(model))
     return model
@@ -188,7 +193,10 @@ def choose_plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> t
     if styles is not None:
         raise InputError(f"{matches[0].policy.__name__} splits this model, and fuses it. Leave tp_plan out.")
     for match, policy in zip(matches, policies, strict=True):
-        add_policy(plan, policy, match.backbone, None if match.nested else match.root)
+        if isinstance(policy, Seq2SeqPolicy):
+            add_seq2seq(plan, match)
+        else:
+            add_policy(plan, policy, match.backbone, None if match.nested else match.root)
     return plan, True
 
 

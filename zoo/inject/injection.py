@@ -14,11 +14,13 @@ from zoo import compat, ops
 from zoo.containers import Stack
 from zoo.errors import GraphError, KernelError, UnsupportedError, ZooWarning
 from zoo.graph import Pool
+from zoo.inject import seq2seq
 from zoo.inject.origin import require_own_code
 from zoo.inject.placement import place
 from zoo.inject.verify import probe
 from zoo.inject.watch import Snapshot, find_obstacle, find_patch
 from zoo.policies.decoder import DecoderPolicy, build_stack
+from zoo.policies.seq2seq import Seq2SeqPolicy, build_decoder
 
 T = TypeVar("T")
 ATTRIBUTE = "_zoo_injection"
@@ -130,9 +132,9 @@ class Injection:
     def _build(self, backbone: nn.Module, previous: Binding | None) -> Binding:
         policy = self.policy(backbone.config)
         require_own_code(policy, backbone)
-        layout = build_stack(policy, backbone).layout
+        layout = _stack_of(policy, backbone).layout
         place(backbone, huge_pages=previous is None)
-        stack = build_stack(policy, backbone)
+        stack = _stack_of(policy, backbone)
         if previous and previous.snapshot.same_code(backbone) and previous.stack.layout == layout:
             return Binding(policy, stack, previous.backend, previous.graph, Snapshot(backbone))  # only memory moved
         backend = ops.select_backend(layout.device)
@@ -141,13 +143,18 @@ class Injection:
         return Binding(policy, stack, backend, self.graph, Snapshot(backbone))
 
 
+def _stack_of(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
+    return build_decoder(policy, backbone) if isinstance(policy, Seq2SeqPolicy) else build_stack(policy, backbone)
+
+
 def _proven_backend(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops.Backend) -> ops.Backend:
+    compare = seq2seq.probe if stack.cross_attentions else probe
     try:
-        probe(policy, backbone, stack, backend)
+        compare(policy, backbone, stack, backend)
     except UnsupportedError as error:
         if backend.name != "cuda":
             raise
-        probe(policy, backbone, stack, ops.REFERENCE)  # if this passes, the kernels are at fault and not the policy
+        compare(policy, backbone, stack, ops.REFERENCE)  # if this passes, the kernels are at fault and not the policy
         return _reference_instead(error)
     return backend
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from zoo import compat, ops
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
@@ -204,23 +205,28 @@ def _remove(model: nn.Module) -> None:
             vars(module).pop(name, None)
 
 
-def _tensors(model: nn.Module) -> Iterator[tuple[Tensor, bool]]:
-    """Each tensor, and whether a cast applies to it. RoPE's frequencies stay float32, as `from_pretrained` has them."""
+def _tensors(model: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[Tensor, torch.dtype]]:
+    """Each tensor, and its type as `from_pretrained` has it: RoPE's frequencies and a few weights are not narrowed."""
+    models = [module for module in model.modules() if dtype and isinstance(module, PreTrainedModel)]
+    wide = {id(x) for each in models for name, x in each.named_parameters() if compat.stays_float32(each, name, dtype)}
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        yield tensor, tensor.is_floating_point() and not compat.is_rope_buffer(name)
+        if dtype is None or not tensor.is_floating_point() or compat.is_rope_buffer(name):
+            yield tensor, tensor.dtype
+        else:
+            yield tensor, torch.float32 if id(tensor) in wide else dtype
 
 
 def _needs_conversion(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> bool:
-    return any(t.device != device or (casts and dtype not in (None, t.dtype)) for t, casts in _tensors(model))
+    return any((tensor.device, tensor.dtype) != (device, wanted) for tensor, wanted in _tensors(model, dtype))
 
 
 def _convert(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
     if _needs_conversion(model, dtype, device):
-        cast = {id(tensor) for tensor, casts in _tensors(model) if casts}
+        dtypes = {id(tensor): wanted for tensor, wanted in _tensors(model, dtype)}
 
         def convert(tensor: Tensor) -> Tensor:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # or it could never train again
-                return tensor.to(device, dtype if id(tensor) in cast else None)
+                return tensor.to(device, dtypes.get(id(tensor)))
 
         model._apply(convert)
 

@@ -13,6 +13,7 @@ from zoo import compat
 from zoo.policies import DecoderPolicy
 from zoo.policies.blocks.form import BlockPolicy
 from zoo.policies.registry import block_policy_for, policy_for
+from zoo.policies.seq2seq import Seq2SeqPolicy
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,15 @@ def find_matches(
         yield from find_matches(child, skipped, join(path, name), around, noted)
 
 
-def find_block_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:
-    """The models that are fused block by block, with their paths."""
-    if policy := _fused_by_blocks(module):
+def find_block_models(
+    module: nn.Module, path: str = "", trains: bool = False
+) -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:
+    """The models that are fused block by block, with their paths. Of an encoder-decoder, all only if it `trains`."""
+    if policy := _fused_by_blocks(module, trains):
         yield path, module, policy
         return
     for name, child in module.named_children():
-        yield from find_block_models(child, join(path, name))
+        yield from find_block_models(child, join(path, name), trains)
 
 
 def is_served(module: nn.Module) -> bool:
@@ -108,9 +111,11 @@ def unfused_messages(model: object, skipped: dict[str, str]) -> dict[str, str]:
     return messages
 
 
-def _fused_by_blocks(module: nn.Module) -> type[BlockPolicy] | None:
-    is_registered = isinstance(module, PreTrainedModel) and policy_for(module.config.model_type)
-    return None if is_registered else block_policy_for(module)
+def _fused_by_blocks(module: nn.Module, trains: bool = False) -> type[BlockPolicy] | None:
+    policy = policy_for(module.config.model_type) if isinstance(module, PreTrainedModel) else None
+    if policy and issubclass(policy, Seq2SeqPolicy) and (trains or _find_backbone(module, policy) is None):
+        policy = None
+    return None if policy else block_policy_for(module)
 
 
 def _only_joins_models(model: nn.Module) -> bool:
@@ -131,9 +136,10 @@ def _input_embeddings(model: PreTrainedModel) -> nn.Module | None:
 
 
 def _find_backbone(root: nn.Module, policy: type[DecoderPolicy]) -> str | None:
+    cross = [f"{policy.blocks}.0.{policy.cross.out}"] if issubclass(policy, Seq2SeqPolicy) else []
     for path, module in root.named_modules():
         try:
-            attrgetter(policy.blocks, policy.stack.tokens)(module)
+            attrgetter(policy.blocks, policy.stack.tokens, *cross)(module)
         except AttributeError:
             continue
         return path

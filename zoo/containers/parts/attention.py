@@ -12,6 +12,7 @@ class Context:
 
     cache: ops.CacheView
     ropes: dict[str, Tensor]  # by kind
+    memory: ops.CacheView | None = None  # the keys and values of an encoder's output
 
     def norm(self, x: Tensor, norm: ops.Norm | None) -> Tensor:
         return ops.norm(x, norm)
@@ -42,3 +43,25 @@ class Attention:
         else:
             query = ops.qkv(x, self.qkv, cache, self.layer, norm=norm, rope=rope)
         return add_projection(ops.attention(query, self.scoring, cache, self.layer), self.out, residual, self.team)
+
+
+@dataclass(frozen=True)
+class CrossAttention:
+    layer: int
+    query: ops.Linear
+    key: ops.Linear
+    value: ops.Linear
+    scoring: ops.Scoring
+    out: ops.Linear
+    team: ops.Team | None = None
+
+    def __call__(self, x: Tensor, context: Context, *, residual: Tensor, norm: ops.Norm) -> Tensor:
+        assert context.memory is not None
+        query = ops.linear(x, self.query, norm=norm, dtype=context.memory.layout.dtype)
+        attended = ops.attention(query, self.scoring, context.memory, self.layer)
+        return add_projection(attended, self.out, residual, self.team)
+
+    def remember(self, source: Tensor, slot: Tensor) -> None:
+        """Projects the rows of an encoder's output into `slot`, which is [2, batch, heads, keys, head_dim]."""
+        for linear, part in zip((self.key, self.value), slot.transpose(2, 3), strict=True):
+            part.copy_(ops.linear(source, linear, dtype=slot.dtype).view(part.shape))

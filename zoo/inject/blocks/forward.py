@@ -58,7 +58,8 @@ def _fused(block: Block, module: nn.Module, args: tuple[Any, ...], kwargs: dict[
     kept = _kept.get() if block.form.is_reusable else None
     if kept is None or (form := kept.get((module, dtype, device))) is None:
         form, reader = block.read(module)
-        if any(weight.device != device or (weight.dtype != dtype and not casts) for weight in reader.weights):
+        mixes = casts or form.mixes_types
+        if any(weight.device != device or (weight.dtype != dtype and not mixes) for weight in reader.weights):
             raise UnsupportedError("the input and the weights differ in type or device")
         fusion.prove(block, module, dtype, device)
         if kept is not None:

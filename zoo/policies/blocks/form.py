@@ -49,6 +49,7 @@ class Form:
     block: ClassVar[str]  # the class's name
     is_reusable: ClassVar[bool] = False  # a call leaves it as it is, so it serves for as long as the model is unchanged
     probed_rows: ClassVar[int | None] = None  # of each weight, if fewer do as well
+    mixes_types: ClassVar[bool] = False  # its input and weights may differ in type, which it checks itself
     container: Any
     forward: Callable[..., Any]
 

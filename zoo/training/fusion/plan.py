@@ -22,6 +22,7 @@ from zoo.inject.traced.site import Sites
 from zoo.inject.watch import is_patched
 from zoo.ops.training import Kernels
 from zoo.parallel import World
+from zoo.policies.seq2seq import Seq2SeqPolicy
 from zoo.policies.training import TrainingStack
 from zoo.training.fusion.blocks import block_units, direct_call, plan_blocks, viewless_forward
 from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward, position_keeping_forward
@@ -59,6 +60,8 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
     """Collective: a model is fused on all ranks or on none. Without `read` there is no probe."""
     plan, inner_refusals = Plan(), set()
     for match in find_matches(model, plan.skipped):
+        if issubclass(match.policy, Seq2SeqPolicy):  # it goes by blocks
+            continue
         failure, called = None, []
         with world.together():
             try:
@@ -71,7 +74,7 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
             inner_refusals |= {path} if match.holders else set()
         else:
             plan.called[match] = called
-    for path, module, policy in find_block_models(model):
+    for path, module, policy in find_block_models(model, trains=True):
         found, survey = plan_blocks(module, policy, training, dtype, world, read)
         plan.by_blocks.append(found)
         plan.fused |= {join(path, inner): name for inner, name in survey.fused.items()}
