@@ -27,7 +27,7 @@ def check_replay(counter, model_type, name=None):
     model = zoo.init_inference(copy.deepcopy(plain), device=counter.device, verify=False, strict=True)
     for seed, lengths in enumerate([(TOKENS, 4, 7), (9, 3, 9), (2, TOKENS, 10)]):  # all round up to 25 rows
         inputs, replays = on(counter.device, inputs_for(plain, lengths, labels=True, seed=seed)), counter.replays
-        found = model(**inputs)
+        found = model.to(counter.device)(**inputs)  # as sentence-transformers does
         assert_same(found, plain(**inputs), inputs.get("attention_mask"))
     assert counter.replays - replays == counter.captures == (2 if model_type == "clip" else 1)
     assert_fused(model)

@@ -146,7 +146,7 @@ def test_queries_keys_and_values_take_one_product_after_a_cast_too(monkeypatch):
     clip = zoo.init_inference(tiny("clip"))
     for dtype in (torch.float32, torch.bfloat16):
         clip.to(dtype)(**inputs_for("clip"))
-        assert features[-4:] == [3 * 24, 24, 40, 24]
+        assert features[-3:] == [3 * 24, 24, 24]
     assert_fused(clip)
 
 

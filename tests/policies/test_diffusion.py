@@ -36,7 +36,8 @@ VARIANTS = [
 
 
 def test_every_policy_has_a_test_model():
-    assert {cls.__name__ for cls, _ in MODELS.values()} == set(block_policies())
+    of_diffusers = {name for name, policy in block_policies().items() if not policy.model_types}
+    assert {cls.__name__ for name, (cls, _) in MODELS.items() if not name.startswith("clip")} == of_diffusers
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -7,6 +7,7 @@ import transformers as hf
 import zoo
 from tests.encoders import ENCODERS, TOKENS, assert_fused, assert_same, inputs_for, pair, tiny
 from tests.models import HALVES, TEXT, assert_close, assert_fell_back
+from tests.test_examples import run_python
 from zoo.containers.blocks.encoder import Expansion
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.inject.blocks.padding import note_holder
@@ -191,13 +192,28 @@ def test_gradients(rows, model_type, name, adapt):
     assert_fused(engine)
 
 
+@pytest.mark.parametrize(("model_type", "name"), [("bert", "BertForMaskedLM"), ("vit", "ViTForImageClassification")])
+def test_gradients_in_bfloat16(model_type, name):
+    exact = tiny(model_type, name).bfloat16().float().train()
+    inputs = inputs_for(exact, (TOKENS, 4, 7) * 30, labels=True)  # over a few rows, the ratio is mostly chance
+    plain = copy.deepcopy(exact)
+    engine = zoo.init_training(copy.deepcopy(exact), dtype="bfloat16", strict=True)
+    engine.backward(engine(**inputs).loss), exact(**inputs).loss.backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = plain(**inputs).loss
+    loss.backward()
+    ours, theirs = (torch.dist(gradients(model), gradients(exact)) for model in (engine.module, plain))
+    assert ours <= 1.5 * theirs
+    assert_fused(engine)
+
+
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "BertForQuestionAnswering"])
 def test_dropout_stays_fused_and_is_recomputed(name):
     plain, runs = tiny("bert", name, dropout=0.1), []
     for how in ("not", "by zoo", "by transformers"):
         model = copy.deepcopy(plain)
         if how == "by transformers":
-            model.gradient_checkpointing_enable()
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         engine = zoo.init_training(model, strict=True, activation_checkpointing=how == "by zoo")
         torch.manual_seed(1)
         engine.backward(engine(**inputs_for(plain, labels=True)).loss)
@@ -319,3 +335,8 @@ def test_sentence_transformers(rows):
     assert_close(model.encode(SENTENCES, convert_to_tensor=True), expected)
     assert rows[-1] == sum(map(len, model.tokenizer(SENTENCES).input_ids))
     assert_fused(model)
+
+
+@slow
+def test_the_benchmark_reports_its_targets():
+    assert run_python("benchmarks/encoders.py", "--small", "--rounds", "1").count("target >=") >= 3

@@ -116,15 +116,24 @@ def _survey(
     return result
 
 
-def replacing_apply(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def replacing_apply(original: Callable[..., Any], model: nn.Module, /, fn: Read, *args: Any, **kwargs: Any) -> Any:
     """After a cast or a move, the weights are laid out again, and no recording holds on to the old ones."""
     if (fusion := fusion_of(model)) is None:
-        return original(model, *args, **kwargs)
-    forget_recordings(model)
+        return original(model, fn, *args, **kwargs)
+    # sentence-transformers moves a model to where it is at each call, which must not cost it its graphs.
+    sample, before = next(model.parameters(), torch.empty(0)).new_empty(0), _memory(model)
+    if is_changing := fn(sample) is not sample:
+        forget_recordings(model)
     fusion.is_offloaded = compat.is_offloaded(model)
-    result = original(model, *args, **kwargs)
-    place_blocks(model, huge_pages=False)
+    result = original(model, fn, *args, **kwargs)
+    if is_changing or _memory(model) != before:
+        forget_recordings(model)
+        place_blocks(model, huge_pages=False)
     return result
+
+
+def _memory(model: nn.Module) -> list[object]:
+    return [x.data_ptr() if type(x) is nn.Parameter and x.layout == torch.strided else None for x in model.parameters()]
 
 
 def place_blocks(model: nn.Module, huge_pages: bool) -> None:

@@ -77,7 +77,7 @@ class CudaOps(NativeOps):
         packing: Packing | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
-        out = packing and self.packed_attention(query, key, value, scale, causal, packing, dropout)
+        out = None if packing is None else self.packed_attention(query, key, value, scale, causal, packing, dropout)
         return super().self_attention(query, key, value, scale, bias, causal, packing, dropout) if out is None else out
 
     def part_pixels(self, x: Tensor, pixels: int) -> int:

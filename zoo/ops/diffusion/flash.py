@@ -43,7 +43,7 @@ class PackedAttention(FlashUser):
         flash = self._flash_for(query.dtype, query.shape[-1])
         if flash is None or dropout == 1 or not _suits(query, key, value, True) or len(packing.real) > 65535:
             return None
-        kind = query.device, query.dtype, *query.shape[2:], causal, needs_grad(query, key, value), dropout
+        kind = query.device, query.dtype, query.shape[2], query.shape[3], causal, needs_grad(query, key, value), dropout
         if kind not in self._proven:
             with self._on_trial(), ThreadPoolExecutor(1) as thread:
                 thread.submit(_probe_packed, flash, *kind).result()
