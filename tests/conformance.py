@@ -52,10 +52,10 @@ VARIANTS = {
     "phi-head_norms": {"qk_layernorm": True},
     "phi3-longrope": {
         "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75},
-        "original_max_position_embeddings": 16,
+        "original_max_position_embeddings": 32,
     },
 }
-CASES = [*sorted(built_in_policies()), *VARIANTS]
+CASES = [*sorted(name for name in built_in_policies() if name in hf.CONFIG_MAPPING), *VARIANTS]
 
 
 def small_config(case, **overrides):

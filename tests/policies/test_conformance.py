@@ -1,5 +1,7 @@
 """Every registered policy, against transformers. tests/cuda has the same on the CUDA kernels."""
 
+import inspect
+
 import pytest
 import torch
 import transformers as hf
@@ -59,11 +61,13 @@ def test_a_cache_with_a_window_passes_between_plain_and_fused(case):
     conformance.assert_all_fused(model)
 
 
-def test_phi3_past_its_original_length():
-    plain = conformance.build("phi3-longrope")
+@pytest.mark.parametrize("length", [5, 30, 40])
+def test_phi3_around_its_original_length(length):
+    plain, ids = conformance.build("phi3-longrope"), prompt(1, length)
+    if length == 30 and "next_sequence_length" not in inspect.getsource(plain.prepare_inputs_for_generation):
+        pytest.skip("this release drops the cache there, and then feeds only the last token")
     model = fuse(plain)
-    for ids in (prompt(1, 5), prompt(1, 14), prompt(1, 30)):
-        assert torch.equal(*(each.generate(ids, max_new_tokens=6) for each in (model, plain)))
+    assert torch.equal(*(each.generate(ids, max_new_tokens=6) for each in (model, plain)))
     conformance.assert_all_fused(model)
 
 

@@ -132,11 +132,11 @@ def test_gpt2_double_heads_with_token_types():
 REAL = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-def check_real(name):
+def check_real(name, prompt_tokens=None):
     plain, ids = load_real(name)
     model = fuse(plain)
     assert_close(step_logits(model, ids, prefix=30), plain(ids).logits)
-    assert_same_tokens(plain, model, ids, max_new_tokens=24, pad_token_id=0)
+    assert_same_tokens(plain, model, ids[:, :prompt_tokens], max_new_tokens=24, pad_token_id=0)
     assert_fused(model)
     for dtype in HALVES:
         check_half_precision(plain, dtype, ids, prefix=30)
@@ -155,4 +155,4 @@ def test_real_models_on_every_back_end(name, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "EleutherAI/gpt-neo-125m"])
 def test_more_real_models(name):
-    check_real(name)
+    check_real(name, prompt_tokens=30)  # after the whole text, Pythia's two best tokens tie even in float64
