@@ -34,6 +34,9 @@ enum Op {
   OP_FINGERPRINT,
   OP_ROTATE,
   OP_HEAD_SQUARES,
+  OP_ROUTE,
+  OP_EXPERTS_UP,
+  OP_EXPERTS_DOWN,
 };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS, NORM_RMS_PLUS_ONE };  // the last multiplies by 1 + weight
@@ -553,4 +556,38 @@ struct FingerprintArgs {
   i64 chunk_bytes;  // a multiple of 64
   i64 chunks;
   unsigned* out;  // [chunks, 2]
+};
+
+// Which experts the rows have chosen. Slot row * top_k + i is a row's choice number i.
+struct Routing {
+  i64 rows;
+  i64 experts;
+  i64 top_k;
+  int* choices;   // [slots]
+  float* shares;  // [slots]
+  int* firsts;    // CUDA only, [min(slots, experts)]: the first slot of each chosen expert, in any order, or -1
+  int* nexts;     // CUDA only, [slots]: the next slot with the same expert, or -1
+};
+
+// Fills `routing`. Of equal scores the first wins, and NaN counts as infinity.
+struct RouteArgs {
+  i64 op;
+  const float* scores;  // [rows, experts]
+  i64 normalizes;       // the softmax is over the chosen experts alone
+  Routing routing;
+};
+
+// OP_EXPERTS_UP: out[slot] = activation(gate(input[row])) * up(input[row]), in `dtype`.
+// OP_EXPERTS_DOWN: out[row] = residual[row] + the sum over its slots of share * down(input[slot]), in float32.
+struct ExpertsArgs {
+  i64 op;
+  Input input;  // with no norm
+  Routing routing;
+  const void* weights;  // [experts, features, input width]; going up, the gate's features and then as many again
+  i64 dtype;
+  i64 features;
+  i64 activation;
+  const float* residual;  // optional
+  void* out;
+  float* partials;  // CUDA only: working memory
 };

@@ -33,17 +33,27 @@ class Joined(Stored):
     parts: tuple[Stored, ...]  # by rank
 
     def rows(self, start: int, stop: int, columns: Span | None) -> Tensor:
-        box = [(start, stop), *([columns or (0, self.shape[1])] if self.shape[1:] else [])]
-        rows = torch.empty(*(b - a for a, b in box), *self.shape[2:], dtype=self.dtype, device="cpu")
+        box = [(start, stop), *((0, size) for size in self.shape[1:])]
+        box[1:2] = [columns] if columns else box[1:2]
+        rows = torch.empty([b - a for a, b in box], dtype=self.dtype, device="cpu")
         dim = self.split.dim or 0
         low, high = box[dim]
         for rank, part in enumerate(self.parts):
             for offset, (first, last) in self.split.owned(rank):
                 if (a := max(first, low)) < (b := min(last, high)):
                     span = a - first + offset, b - first + offset
-                    piece = part.rows(start, stop, span) if dim else part.rows(*span, columns)
+                    if dim == 2:
+                        piece = part.rows(start, stop, columns)[:, :, slice(*span)]
+                    else:
+                        piece = part.rows(start, stop, span) if dim else part.rows(*span, columns)
                     rows.narrow(dim, a - low, b - a).copy_(piece)
         return rows
+
+    def copy_part_to(self, target: Tensor, split: Split, rank: int) -> None:
+        if split == self.split:
+            self.parts[rank].copy_to(target)
+        else:
+            super().copy_part_to(target, split, rank)
 
 
 def read_rank_shards(folder: Path) -> dict[str, Stored]:
@@ -81,6 +91,6 @@ def _join(split: Split, parts: tuple[Stored, ...]) -> Joined:
     spans = sorted({span for own in split.spans for span in own})
     is_covered = [a for a, _ in spans] == [0, *(b for _, b in spans[:-1])] and len(split.spans) == len(parts)
     fits = all((p.shape, p.dtype) == (split.part_shape(shape, rank), first.dtype) for rank, p in enumerate(parts))
-    if not (is_covered and fits and split.dim in range(len(shape))[:2]):
+    if not (is_covered and fits and split.dim in range(len(shape))[:3]):
         raise ValueError(f"the parts of {first.key} do not make a whole")
     return Joined(first.path, first.key, shape, first.dtype, split, parts)

@@ -19,6 +19,7 @@ from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers
 from zoo.checkpoint.files import find_file, find_weights, refuse_missing
 from zoo.checkpoint.load import find_model, load_model, loading
 from zoo.checkpoint.rows import own_rows
+from zoo.checkpoint.stacked import with_stacks
 from zoo.checkpoint.stored import Stored
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
 from zoo.parallel.split import Split
@@ -82,7 +83,7 @@ def open_model(
                 tensor.data = tensor.data.float()
         if model.can_generate():
             model.generation_config = read_generation_config(name, revision)
-        return model.eval(), StoredWeights(name, _match(name, model, stored))
+        return model.eval(), StoredWeights(name, _match(name, model, with_stacks(model, stored)))
 
 
 def open_or_load(

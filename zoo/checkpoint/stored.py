@@ -52,7 +52,10 @@ class Stored:
             rest = rest[len(piece) :]
 
     def copy_part_to(self, target: Tensor, split: Split, rank: int) -> None:
-        if split.dim is not None:
+        if split.dim == 2:  # files are cut only along the first two
+            for index, row in enumerate(target):
+                row.copy_(split.take(self.rows(index, index + 1, None), rank)[0])
+        elif split.dim is not None:
             spans = split.spans[rank]
             for span, part in zip(spans, target.split([b - a for a, b in spans], split.dim), strict=True):
                 self.copy_to(part, *((0, span) if split.dim else (span[0], None)))

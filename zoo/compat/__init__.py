@@ -31,13 +31,13 @@ STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_gener
 
 # A decoder whose signature lacks these swallows them, or hands them to its loss.
 IDLE_KEYWORDS = frozenset(
-    {"cache_position", "ignore_index", "labels", "logits_to_keep", "num_items_in_batch", "output_router_logits"}
+    {"cache_position", "ignore_index", "labels", "logits_to_keep", "num_items_in_batch"}
     | {"position_ids", "shift_labels", "token_type_ids", "tokenizer", "assistant_tokenizer"}
 )
 KNOWN_KEYWORDS = (
     IDLE_KEYWORDS
     | {*TransformersKwargs.__optional_keys__, *CACHE_NAMES, "return_dict", "tie_last_hidden_states", "use_cache"}
-    | {"debug_io", "debug_io_dir", "prune_layers"}
+    | {"debug_io", "debug_io_dir", "prune_layers", "output_router_logits"}
 )
 
 # What `generate` hands its loop for an ordinary call. The tokenizer is for stop strings, and is passed on by accident.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from zoo import ops
-from zoo.containers.parts import MLP, Attention, Context
+from zoo.containers.parts import MLP, Attention, Context, Mixture
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Container(ABC):
     attn_norm: ops.Norm | None
     attention: Attention
     mlp_norm: ops.Norm | None
-    mlp: MLP
+    mlp: MLP | Mixture
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor: ...

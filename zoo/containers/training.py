@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from zoo import ops
 from zoo.containers.parts import MLP, Attention, Embedding
+from zoo.containers.parts.experts import note_scores
 from zoo.ops.training import NO_DROPOUT, Branch, Dropout, Kernels, Sequences, project
+from zoo.ops.training.experts import mix_experts
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +136,46 @@ class TrainingMLP:
         normed = x.read(norm, context.dtype)
         branch = checkpoint(run, normed, use_reentrant=False) if context.recomputes_mlp else run(normed)
         return Stream(context, residual.read() if residual else None, branch, Dropout.draw(self.dropout))
+
+
+@dataclass(frozen=True)
+class AdaptedExperts:
+    """Experts that are called as a module, because an adapter is on them."""
+
+    module: nn.Module
+    top_k: int
+    normalizes: bool
+
+
+@dataclass(frozen=True)
+class TrainingMixture:
+    router: ops.Linear | Adapted
+    experts: ops.Experts | AdaptedExperts
+    jitter: float  # the input is multiplied by noise within this of 1
+    dropout: float
+
+    def __call__(self, x: Stream, *, residual: Stream | None = None, norm: ops.Norm | None = None) -> Stream:
+        context, normed = x.context, x.read(norm, x.context.dtype)
+        if self.jitter:
+            normed = normed * torch.empty_like(normed).uniform_(1 - self.jitter, 1 + self.jitter)
+        scores, shares, choices = self._route(normed, context)
+        note_scores(scores)
+        inputs = context, normed, choices, shares
+        mixed = checkpoint(self._mix, *inputs, use_reentrant=False) if context.recomputes_mlp else self._mix(*inputs)
+        return Stream(context, residual.read() if residual else None, Branch(mixed), Dropout.draw(self.dropout))
+
+    def _route(self, x: Tensor, context: Pass) -> tuple[Tensor, Tensor, Tensor]:
+        if isinstance(self.router, Adapted):
+            return self.router.module(x)
+        scores = context.project(x, self.router)[0].product
+        # As transformers chooses, ties included: the auxiliary loss chooses again in that way.
+        shares, choices = scores.softmax(1, dtype=torch.float32).topk(self.experts.top_k)
+        return scores, shares / shares.sum(1, keepdim=True) if self.experts.normalizes else shares, choices
+
+    def _mix(self, context: Pass, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+        if isinstance(self.experts, AdaptedExperts):
+            return self.experts.module(x, choices, shares)
+        return mix_experts(context.kernels, x, choices, shares, self.experts)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from zoo.checkpoint.files import find_file
 from zoo.checkpoint.load import loading, model_class
 from zoo.checkpoint.rank_shards import rank_file, write_manifest
 from zoo.checkpoint.sliced import build_empty, is_quantized
+from zoo.checkpoint.stacked import find_stacks
 from zoo.convert.destination import check_destination, staged
 from zoo.convert.detect import Found, detect
 from zoo.convert.match import match
+from zoo.convert.source import Source
 from zoo.convert.writer import Entry, Writer, write_shards
 from zoo.errors import InputError, UnsupportedError
 from zoo.inference.tensor_parallel import choose_plan
@@ -51,6 +54,8 @@ def convert(
     check_destination(folder, Path(name), overwrite)
     found = detect(name, config)
     model = _empty_model(name, found)
+    if tp:
+        _stack_experts(model, found.source)
     keys, copied = match(model, found.source, found.is_model)
     splits = _splits(model, tp, keys) if tp else {}
     state, shapes = model.state_dict(), dict(found.source.shapes)
@@ -101,6 +106,24 @@ def _empty_model(name: str, found: Found) -> Any:
     if found.generation_config is not None and model.can_generate():
         model.generation_config = found.generation_config
     return model
+
+
+def _stack_experts(model: Any, source: Source) -> None:
+    """Has the source give them as the model holds them."""
+
+    def read(readers: list[Callable[[], Tensor]], shape: tuple[int, ...]) -> Tensor:
+        first = readers[0]()
+        matrices = first.new_empty(len(readers), *first.shape)
+        for matrix, reader in zip(matrices, readers, strict=True):
+            matrix.copy_(reader())
+        return matrices.view(shape)
+
+    for name, experts in find_stacks(model, source.shapes).items():
+        keys, shape = [key for own in experts for key in own], tuple(model.get_parameter(name).shape)
+        source.tensors[name] = partial(read, [source.tensors.pop(key) for key in keys], shape)
+        source.shapes[name] = shape
+        for key in keys:
+            del source.shapes[key]
 
 
 def _splits(model: Any, size: int, keys: dict[str, str]) -> dict[str, Split]:

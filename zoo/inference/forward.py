@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.cache import KVCache
+from zoo.containers.parts import collecting_scores
 from zoo.errors import unknown_keyword
 from zoo.inference.request import Request, parameter_names, read_request
 from zoo.inference.step import borrow_step
@@ -58,8 +59,15 @@ def _serve(binding: Binding, request: Request) -> Any:
         cache = KVCache.behind(request.cache, layout, request.batch, request.tokens)
 
     is_step = request.tokens == 1 and not request.inputs.is_floating_point() and not request.hidden_states
-    run = _run_step if is_step else _run_eagerly
-    states = binding.attempt(lambda: run(binding, request, cache))
+    run = _run_step if is_step and not request.router_logits else _run_eagerly
+
+    def run_routed() -> tuple[list[Tensor], dict[str, Any]]:
+        if not request.router_logits:
+            return run(binding, request, cache), {}
+        with collecting_scores() as scores:
+            return run(binding, request, cache), {"router_logits": tuple(each.to(layout.dtype) for each in scores)}
+
+    states, routing = binding.attempt(run_routed)
     states = [state.view(*request.shape, -1) for state in states]
 
     if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
@@ -69,6 +77,7 @@ def _serve(binding: Binding, request: Request) -> Any:
         last_hidden_state=states[-1],
         hidden_states=tuple(states) if request.hidden_states else None,
         **{compat.CACHE: request.cache if request.returns_cache else None},
+        **routing,
     )
     return output if request.return_dict else output.to_tuple()
 

@@ -16,6 +16,7 @@ from zoo.cache import require_cache_memory
 from zoo.containers.parts import Embedding
 from zoo.errors import ArgumentError, InputError, OutOfRangeError
 from zoo.inject.injection import Binding, Fallback
+from zoo.policies import DecoderPolicy
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -33,6 +34,7 @@ class Request:
     returns_cache: bool
     hidden_states: bool
     return_dict: bool
+    router_logits: bool = False
 
 
 @functools.cache
@@ -49,6 +51,7 @@ def read_request(
 
     use_cache = given.pop("use_cache", getattr(config, "use_cache", False))
     hidden_states, return_dict = read_outputs(given, config)
+    router_logits = wants_router_logits(given, binding.policy)
     ids, embeds, mask, position_ids = (
         given.pop(name, None) for name in ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
     )
@@ -94,6 +97,7 @@ def read_request(
         returns_cache=bool(use_cache) or binding.policy.always_returns_cache,
         hidden_states=hidden_states,
         return_dict=return_dict,
+        router_logits=router_logits,
     )
 
 
@@ -109,6 +113,12 @@ def read_outputs(given: dict[str, Any], config: Any) -> tuple[bool, bool]:
     if hidden_states and (hidden_states is not True or getattr(config, "tie_last_hidden_states", None) is False):
         raise Fallback("a selection of hidden states was asked for")
     return bool(hidden_states), bool(option("return_dict", True))
+
+
+def wants_router_logits(given: dict[str, Any], policy: DecoderPolicy) -> bool:
+    """Takes that from `given`. A model without experts swallows the keyword."""
+    wanted = given.pop("output_router_logits", getattr(policy.config, "output_router_logits", False))
+    return bool(wanted and policy.weights.experts)
 
 
 def input_shape(ids: Any, embeds: Any) -> torch.Size:

@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 from zoo import ops
 from zoo.cache import KVCache
+from zoo.compat.experts import eagerly
 from zoo.containers import Stack
-from zoo.containers.parts import Context
+from zoo.containers.parts import Context, Mixture, collecting_scores
 from zoo.errors import UnsupportedError
 from zoo.inject.swap import original_class
 from zoo.ops.reference.attention import capped
@@ -27,6 +28,7 @@ BATCH, TOKENS, PADDING = 2, 10, 3
 POSITION_RANGE = 512  # RoPE positions are spread over this, so that slow frequencies count too
 SAMPLER_VOCAB = 300
 FLOAT32_TOLERANCE = 2e-5
+LEAST_LEAD = 1e-4  # of the largest score: by less than this, even float32 may choose another expert
 
 
 @dataclass
@@ -88,15 +90,19 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         x = call.args[0]
         if index and not torch.equal(compared(x), compared(calls[index - 1].output)):
             return f"path into {policy.blocks}.{index}"
-        ours = torch.cat([block.forward(rows(x), prompt)[real], block.forward(rows(x[:, -1:]), step)])
+        with collecting_scores() as scores:
+            ours = torch.cat([block.forward(rows(x), prompt)[real], block.forward(rows(x[:, -1:]), step)])
         own_cache.storage[0] = cache.storage[0, :, :1]
         ours = torch.cat([ours, block.forward(rows(x[:1, -1:]), alone)])
         theirs, start = compared(call.output), compared(x)
-        if _distance(ours, theirs, start, dtype) <= 1:
+        clear = None
+        if isinstance(block.mlp, Mixture):
+            clear = is_clear_choice(compared(scores[0].unflatten(0, mask.shape)), block.mlp.experts.top_k, dtype)
+        if _distance(ours, theirs, start, dtype, clear) <= 1:
             continue
         # Some real blocks amplify rounding. The original, run in a wider type, shows how much.
         exact = compared(_run_wider(call, dtype))
-        if not _distance(ours, exact, start, dtype) <= 1 + 2 * _distance(theirs, exact, start, dtype):
+        if not _distance(ours, exact, start, dtype, clear) <= 1 + 2 * _distance(theirs, exact, start, dtype, clear):
             return f"block {policy.blocks}.{index}"
     final = stack.hidden_state(rows(calls[-1].output)).float()
     return None if _distance(final[real], rows(last_hidden)[real], 0, dtype) <= 1 else "final norm"
@@ -116,14 +122,26 @@ def _sampler_difference(backend: ops.Backend, device: torch.device) -> str | Non
     return None if picks[:2] == picks[2:] else "sampler"
 
 
-def _distance(found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch.dtype) -> float:
+def is_clear_choice(scores: Tensor, top_k: int, dtype: torch.dtype) -> Tensor:
+    """For each row, whether its chosen experts lead the others by more than rounding could change."""
+    ranked = nn.functional.pad(scores.sort(descending=True).values, (0, 1), value=-torch.inf)
+    return ranked[:, top_k - 1] - ranked[:, top_k] > max(4 * torch.finfo(dtype).eps, LEAST_LEAD) * scores.abs().amax(1)
+
+
+def _distance(
+    found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch.dtype, clear: Tensor | None = None
+) -> float:
     """The mean error of a token, in units of what rounding explains.
 
     It is weighed against what the stage added to `start`, as a large residual would hide a wrong block.
+    A token whose choice of experts is not `clear` may rightly get others, so it counts only towards the median.
     """
     eps = torch.finfo(dtype).eps
     allowed = max(2 * eps, FLOAT32_TOLERANCE) * (expected - start).norm(dim=-1) + eps * expected.norm(dim=-1)
-    return float(((found - expected).norm(dim=-1) / allowed.clamp_min(1e-30)).mean())
+    errors = (found - expected).norm(dim=-1) / allowed.clamp_min(1e-30)
+    if clear is None:
+        return float(errors.mean())
+    return float(errors.median().maximum(errors[clear].mean()) if clear.any() else errors.median())
 
 
 def _inputs(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
@@ -167,7 +185,8 @@ def _run_wider(call: Call, dtype: torch.dtype) -> Tensor:
     args, kwargs = tree_map_only(
         Tensor, lambda x: x.to(wider) if x.is_floating_point() else x, (call.args, call.kwargs)
     )
-    return hidden_of(copy.deepcopy(call.module).to(wider)(*args, **kwargs))
+    with eagerly(block := copy.deepcopy(call.module).to(wider)):
+        return hidden_of(block(*args, **kwargs))
 
 
 def hidden_of(output: Any) -> Tensor:

@@ -2,10 +2,10 @@
 
 from zoo.ops.abi import DTYPES
 from zoo.ops.backends import REFERENCE, Backend, select_backend, summing_backend, using
-from zoo.ops.fused import advance, all_reduce, attention, embed, linear, norm, qkv, rope_table, rotate, sample
+from zoo.ops.fused import advance, all_reduce, attention, embed, experts, linear, norm, qkv, rope_table, rotate, sample
 from zoo.ops.state import CacheLayout, CacheView, SampleSettings, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, HeadNorms, Heads, LearnedBias, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Heads, LearnedBias, Linear, Norm, Scoring
 
 __all__ = [
     "DTYPES",
@@ -15,6 +15,7 @@ __all__ = [
     "Backend",
     "CacheLayout",
     "CacheView",
+    "Experts",
     "HeadNorms",
     "Heads",
     "LearnedBias",
@@ -28,6 +29,7 @@ __all__ = [
     "all_reduce",
     "attention",
     "embed",
+    "experts",
     "linear",
     "norm",
     "qkv",

@@ -13,7 +13,7 @@ from zoo.ops.abi import DTYPES
 from zoo.ops.backends import active
 from zoo.ops.state import CacheView, SampleState, check_tensor
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, HeadNorms, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Linear, Norm, Scoring
 
 
 def embed(ids: Tensor, table: Tensor, residual: Tensor | None = None, first: int = 0) -> Tensor:
@@ -67,6 +67,23 @@ def linear(
         _check_linear(gate, x, linear.features, linear.weight.dtype)
     check_tensor("the residual", residual, (x.shape[0], linear.features), torch.float32, x.device)
     return active.get().linear(x, linear, norm, activation, gate, residual, dtype, scale, cap)
+
+
+def experts(x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+    """residual + the sum over each row's best experts of softmax(scores) * expert(x). Reads no other expert."""
+    _check_matrix("the input", x)
+    (rows, width), down = x.shape, experts.down
+    if down.ndim != 3 or not down.numel() or down.dtype not in DTYPES or not 0 < experts.top_k <= len(down):
+        raise InputError(f"Cannot choose {experts.top_k} experts from weights of {down.dtype} {tuple(down.shape)}.")
+    count, _, features = down.shape
+    check_tensor("the experts' input", x, x.shape, torch.float32, x.device)
+    check_tensor("the router's scores", scores, (rows, count), torch.float32, x.device)
+    check_tensor(
+        "the experts' gate and up weights", experts.gate_up, (count, 2 * features, width), down.dtype, x.device
+    )
+    check_tensor("the experts' down weights", down, (count, width, features), down.dtype, x.device)
+    check_tensor("the residual", residual, x.shape, torch.float32, x.device)
+    return active.get().experts(x, scores, experts, residual)
 
 
 def qkv(x: Tensor, qkv: QKV, cache: CacheView, layer: int, *, norm: Norm | None, rope: Tensor | None) -> Tensor:

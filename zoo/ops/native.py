@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.ops.abi import DTYPES, abi
+from zoo.ops.reference.experts import mix
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, HeadNorms, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Linear, Norm, Scoring
 
 NORMS = {"layer": abi.NORM_LAYER, "rms": abi.NORM_RMS, "rms_plus_one": abi.NORM_RMS_PLUS_ONE}
 
@@ -28,6 +29,10 @@ class NativeBackend(ABC):
     @abstractmethod
     def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
         """Whether torch makes a product of this size, leaving the kernel only its epilogue."""
+
+    def may_wait(self) -> bool:
+        """Whether the host may read a result, which it may not in a step that is to be replayed."""
+        return True
 
     def address(self, tensor: Tensor | None) -> int | None:
         return None if tensor is None else tensor.data_ptr()
@@ -78,6 +83,21 @@ class NativeBackend(ABC):
         if gate is not None:
             args.gate = self._projection(gate, products)
         self._launch(args, residual=residual, out=out)
+        return out
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        (count, width, features), dtype, slots = experts.down.shape, experts.down.dtype, len(x) * experts.top_k
+        if self.may_wait() and self.library_multiplies(slots // count, dtype):
+            return mix(self.linear, x, scores, experts, residual)
+        tables, hidden = self.empty(x, 4, slots, torch.int32), self.empty(x, slots, features, dtype)
+        routing = abi.Routing(len(x), count, experts.top_k, *map(self.address, tables))
+        self._launch(abi.RouteArgs(abi.OP_ROUTE, None, experts.normalizes, routing), scores=scores)
+        up = abi.ExpertsArgs(abi.OP_EXPERTS_UP, self._input(x, None), routing, None, DTYPES[dtype], features)
+        up.activation = getattr(abi, f"ACT_{experts.activation.upper()}")
+        self._launch(up, weights=experts.gate_up, out=hidden)
+        out = self.empty(x, len(x), width, torch.float32)
+        down = abi.ExpertsArgs(abi.OP_EXPERTS_DOWN, self._input(hidden, None), routing, None, DTYPES[dtype], width)
+        self._launch(down, weights=experts.down, residual=residual, out=out)
         return out
 
     def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:

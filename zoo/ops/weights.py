@@ -63,6 +63,17 @@ class HeadNorms:
 
 
 @dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs, of which each row takes the `top_k` with the best scores."""
+
+    gate_up: Tensor  # [experts, 2 * features, width], the gate's features first
+    down: Tensor  # [experts, width, features]
+    activation: Activation
+    top_k: int
+    normalizes: bool  # the softmax is over the chosen experts alone
+
+
+@dataclass(frozen=True, eq=False)
 class LearnedBias:
     """A key that lies d before the query gets table[buckets[d]]. The last bucket serves all further keys."""
 

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from zoo import ops
+from zoo.compat.experts import DOWN, GATE_UP, GROUPED_ALIGNMENT, make_eager
 from zoo.errors import OutOfRangeError, UnsupportedError
 from zoo.parallel.split import Split
 
 PART = "_zoo_part"  # on a split layer
-# What is split: a linear layer's outputs or its inputs, or the rows of an embedding.
-Role = Literal["outputs", "inputs", "table"]
+# What is split: a linear layer's outputs or its inputs, the rows of an embedding, or each expert's features.
+Role = Literal["outputs", "inputs", "table", "experts"]
 
 
 @dataclass(eq=False)
@@ -51,6 +52,9 @@ class Part:
     def after_inputs(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self.total(output)
 
+    def after_experts(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return self.total(output)
+
     def before_table(self, layer: Any, args: Any) -> Any:
         ids, rows = args[0] - self.first, len(layer.weight)
         if (outside := args[0][(args[0] < 0) | (args[0] >= self.split.length)]).numel():
@@ -82,6 +86,8 @@ def has_idle_hooks(layer: nn.Module) -> bool:
 
 def splits_of(layer: nn.Module, role: Role, weight: Split) -> dict[str, Split]:
     """By the name of the layer's parameter."""
+    if role == "experts":
+        return {DOWN: weight, GATE_UP: weight.twice(1)}
     bias = Split(None) if role == "inputs" else Split(0, weight.spans)
     return {"weight": weight} | ({} if getattr(layer, "bias", None) is None else {"bias": bias})
 
@@ -99,7 +105,9 @@ def split_parameters(model: nn.Module) -> dict[int, tuple[ops.Team, Split]]:
 def attach(layer: Any, part: Part) -> None:
     """They run next to the layer's forward, so that a user's hooks see whole tensors."""
     vars(layer)[PART], role = part, part.role
-    if role != "outputs":
+    if role == "experts" and getattr(layer, DOWN).shape[2] % GROUPED_ALIGNMENT:
+        make_eager(layer)
+    if role in ("inputs", "table"):
         layer.register_forward_pre_hook(getattr(part, f"before_{role}"))
     layer.register_forward_hook(getattr(part, f"after_{role}"), prepend=True)
     if hasattr(layer, "nf"):

@@ -31,6 +31,11 @@ class Split:
     def part_shape(self, whole: Sequence[int], rank: int) -> tuple[int, ...]:
         return tuple(sum(b - a for a, b in self.spans[rank]) if d == self.dim else size for d, size in enumerate(whole))
 
+    def twice(self, dim: int) -> "Split":
+        """Of a tensor with two such halves along `dim`."""
+        starts = 0, self.length
+        return Split(dim, tuple(tuple((at + a, at + b) for at in starts for a, b in own) for own in self.spans))
+
     def take(self, whole: Tensor, rank: int) -> Tensor:
         """A dense copy of a rank's part."""
         if self.dim is None:

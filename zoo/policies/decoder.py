@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from zoo import compat, ops
 from zoo.containers import Container, Stack
-from zoo.containers.parts import MLP, Attention, Embedding, Rotary
+from zoo.containers.parts import MLP, Attention, Embedding, Mixture, Rotary
 from zoo.errors import UnsupportedError
 from zoo.parallel.layers import part_of
 from zoo.parallel.split import head_spans
@@ -170,7 +170,9 @@ def _head_norms(spec: AttentionSpec, team: ops.Team | None, query: ops.Norm, key
     return ops.HeadNorms(query, key, (shares[0], shares[1] / holders))
 
 
-def _build_mlp(names: BlockWeights, reader: Reader, team: ops.Team | None) -> MLP:
+def _build_mlp(names: BlockWeights, reader: Reader, team: ops.Team | None) -> MLP | Mixture:
+    if names.experts and reader.has_experts(names.experts):
+        return Mixture(reader.router(names.experts.router), reader.experts(names.experts), team)
     if isinstance(names.mlp_in, Gated):
         up, gate = reader.linear(names.mlp_in.up), reader.linear(names.mlp_in.gate)
     else:

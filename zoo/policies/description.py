@@ -49,6 +49,17 @@ class Packed:
     path: str
 
 
+@dataclass(frozen=True)
+class Experts:
+    """A mixture in transformers' form. The softmax of the router's scores weighs its `top_k` best experts.
+
+    The weights of those add up to 1, unless the router's `norm_topk_prob` is false.
+    """
+
+    router: str
+    experts: str  # holds gate_up_proj, down_proj and act_fn
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockWeights:
     """Paths within one block. The two norms may be the same."""
@@ -63,6 +74,7 @@ class BlockWeights:
     activation: str
     mlp_out: str
     mlp_out_norm: str | None = None
+    experts: Experts | None = None  # in the place of the MLP, in each block that has them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +102,7 @@ class Dropouts:
     attention: str | None = None  # of the attention weights
     attn_out: str | None = None
     mlp_out: str | None = None
+    router_jitter: str | None = None  # a mixture's input is multiplied by uniform noise within this of 1
 
 
 @dataclass(frozen=True, kw_only=True)

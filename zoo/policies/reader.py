@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from zoo import compat, ops
+from zoo.compat.experts import DOWN, GATE_UP, are_plain
 from zoo.containers.parts import Rotary
 from zoo.errors import UnsupportedError
-from zoo.policies.description import AttentionSpec, Concatenated, Interleaved, Separate
+from zoo.policies.description import AttentionSpec, Concatenated, Experts, Interleaved, Separate
 
 ACTIVATIONS: dict[str, ops.Activation] = {
     "ReLU": "relu",
@@ -28,6 +29,13 @@ ACTIVATIONS: dict[str, ops.Activation] = {
 }
 
 PLAIN_LINEARS = ("FalconLinear",)
+
+
+def base_of(module: Any) -> Any:
+    """The module inside any adapters."""
+    while "base_layer" in getattr(module, "_modules", ()):
+        module = module.base_layer
+    return module
 
 
 class Reader:
@@ -56,6 +64,29 @@ class Reader:
             raise self._unknown(path, "linear layer")
         weight = self._claim(module.weight)
         return ops.Linear(weight.t() if type(module) is Conv1D else weight, self._claim_any(module.bias))
+
+    def has_experts(self, names: Experts | None) -> bool:
+        return names is not None and names.experts in dict(self.module.named_modules())
+
+    def router(self, path: str) -> ops.Linear:
+        module = self.find(path)
+        if not hasattr(module, "top_k") or getattr(getattr(module, "weight", None), "ndim", None) != 2:
+            raise self._unknown(path, "router")
+        return ops.Linear(self._claim(module.weight))
+
+    def experts(self, names: Experts) -> ops.Experts:
+        module = self.find(names.experts)
+        if not are_plain(module):
+            raise self._unknown(names.experts, "mixture of experts")
+        gate_up, down = (self._claim(getattr(module, name)) for name in (GATE_UP, DOWN))
+        top_k, normalizes = self._routing(names.router)
+        if not 0 < top_k <= len(down):
+            raise UnsupportedError(f"{self.prefix}{names.router} chooses {top_k} of {len(down)} experts")
+        return ops.Experts(gate_up, down, self.activation(f"{names.experts}.act_fn"), top_k, normalizes)
+
+    def _routing(self, path: str) -> tuple[int, bool]:
+        router = base_of(self.find(path))
+        return router.top_k, bool(getattr(router, "norm_topk_prob", True))
 
     def table(self, path: str) -> Tensor:
         module = self.find(path)

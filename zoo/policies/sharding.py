@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from zoo.compat.experts import DOWN
 from zoo.errors import InputError, UnsupportedError
 from zoo.parallel.layers import Role, splits_of
 from zoo.parallel.split import ALIGNMENT, Span, Split, even_spans, head_spans
@@ -37,6 +38,12 @@ class ShardPlan:
     def add_evenly(self, layer: Any, role: Role, unit: int = ALIGNMENT) -> None:
         count = layer.weight.shape[int((role == "inputs") != isinstance(layer, Conv1D))]
         self.add(layer, role, [[span] for span in even_spans(count, self.size, unit)])
+
+    def add_experts(self, experts: nn.Module) -> None:
+        """Each rank has some features of every expert, so all have the same work whatever the rows choose."""
+        if (count := getattr(experts, DOWN).shape[2]) < self.size:
+            raise InputError(f"tp_size is {self.size}, but an expert has {count} features. Use at most that.")
+        self.layers[experts] = "experts", Split(2, tuple((span,) for span in even_spans(count, self.size, ALIGNMENT)))
 
     def add_vocabulary(self, tokens: Any, head: Any) -> None:
         """Both or neither, as they may be tied."""
@@ -89,7 +96,11 @@ def add_policy(plan: ShardPlan, policy: DecoderPolicy, backbone: nn.Module, root
         else:
             plan.add(layer(names.qkv.path), "outputs", [_interleaved(spec, *own) for own in heads])
         plan.add(layer(names.attn_out), "inputs", queries)
-        _add_mlp(plan, names, layer)
+        if names.experts and block.has_experts(names.experts):
+            block.experts(names.experts)  # refuses an adapter too
+            plan.add_experts(block.find(names.experts.experts))
+        else:
+            _add_mlp(plan, names, layer)
     if root is not None:
         plan.add_vocabulary(reader.find(policy.stack.tokens), root.get_output_embeddings())
 
@@ -108,8 +119,7 @@ def _add_mlp(plan: ShardPlan, names: BlockWeights, layer: Callable[[str], nn.Mod
     plan.add_evenly(down := layer(names.mlp_out), "inputs")
     split, mlp_in = plan.layers[down][1], names.mlp_in
     if isinstance(mlp_in, Packed):
-        twice = [[(at + a, at + b) for at in (0, split.length) for a, b in own] for own in split.spans]
-        plan.add(layer(mlp_in.path), "outputs", twice)
+        plan.add(layer(mlp_in.path), "outputs", list(map(list, split.twice(0).spans)))
         return
     for path in (mlp_in.gate, mlp_in.up) if isinstance(mlp_in, Gated) else (mlp_in,):
         plan.add_evenly(layer(path), "outputs")

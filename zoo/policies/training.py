@@ -12,25 +12,32 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
 from zoo.containers import Container
-from zoo.containers.parts import Rotary
-from zoo.containers.training import Adapted, Ends, TrainingAttention, TrainingMLP
+from zoo.containers.parts import Mixture, Rotary
+from zoo.containers.training import Adapted, AdaptedExperts, Ends, TrainingAttention, TrainingMixture, TrainingMLP
 from zoo.errors import UnsupportedError
 from zoo.policies.decoder import DecoderPolicy, build_block, build_embedding, build_rotary, count_blocks, read_norm
-from zoo.policies.description import Dropouts
-from zoo.policies.reader import Reader
+from zoo.policies.description import Dropouts, Experts
+from zoo.policies.reader import Reader, base_of
 
 
 class LiveReader(Reader):
     """Also claims the modules that are called as they are, and the dropouts."""
 
     def linear(self, path: str) -> Any:
-        module = base = self.find(path)
-        while "base_layer" in getattr(base, "_modules", ()):
-            base = base.base_layer
+        base = base_of(module := self.find(path))
         is_changed = base is not module or compat.is_observed(module) or "forward" in vars(module)
         if not (is_changed and isinstance(base, (nn.Linear, Conv1D))):
             return super().linear(path)
         return Adapted(self.called(path), base.nf if isinstance(base, Conv1D) else base.out_features)
+
+    def router(self, path: str) -> Any:
+        base = base_of(module := self.find(path))
+        return super().router(path) if base is module else Adapted(self.called(path), len(base.weight))
+
+    def experts(self, names: Experts) -> Any:
+        if base_of(module := self.find(names.experts)) is module:
+            return super().experts(names)
+        return AdaptedExperts(self.called(names.experts), *self._routing(names.router))
 
     def called(self, path: str) -> nn.Module:
         self.claimed.add(id(module := self.find(path)))
@@ -84,7 +91,11 @@ class TrainingStack:
         reader, names = self.reader.within(f"{self.policy.blocks}.{index}"), self.dropouts
         block: Any = build_block(self.policy, reader, index, device)
         attention = TrainingAttention(block.attention, reader.rate(names.attention), reader.rate(names.attn_out))
-        return replace(block, attention=attention, mlp=TrainingMLP(block.mlp, reader.rate(names.mlp_out)))
+        mlp, rate = block.mlp, reader.rate(names.mlp_out)
+        if isinstance(mlp, Mixture):
+            mixture = TrainingMixture(mlp.router, mlp.experts, reader.rate(names.router_jitter), rate)
+            return replace(block, attention=attention, mlp=mixture)
+        return replace(block, attention=attention, mlp=TrainingMLP(mlp, rate))
 
     def called_modules(self, device: torch.device) -> list[nn.Module]:
         """Those that fused code calls. Raises UnsupportedError unless the policy accounts for all the others."""

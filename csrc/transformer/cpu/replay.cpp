@@ -25,6 +25,7 @@ class ReadAhead {
     for (target_ = done + 1; target_ < count; target_++) {
       const void* args = ops[target_];
       if (op_of(args) == OP_LINEAR) return void(preview_ = preview(*(const LinearArgs*)args, worker));
+      if (op_of(args) == OP_EXPERTS_DOWN) return;  // the experts are not known yet, and would push out what follows
       if (op_of(args) == OP_QKV) return void(preview_ = preview(*(const QkvArgs*)args, worker));
     }
   }
@@ -84,6 +85,9 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_ROPE_TABLE: return run(*(const RopeTableArgs*)args, worker);
     case OP_LINEAR: return run(*(const LinearArgs*)args, worker);
     case OP_QKV: return run(*(const QkvArgs*)args, worker);
+    case OP_ROUTE: return run(*(const RouteArgs*)args, worker);
+    case OP_EXPERTS_UP:
+    case OP_EXPERTS_DOWN: return run(*(const ExpertsArgs*)args, worker);
     case OP_ROTATE:
     case OP_HEAD_SQUARES: return run(*(const RotateArgs*)args, worker);
     case OP_ATTENTION: return run(*(const AttentionArgs*)args, worker);

@@ -90,6 +90,8 @@ void run(const NormArgs&, const Worker&);
 void run(const RopeTableArgs&, const Worker&);
 void run(const LinearArgs&, const Worker&);
 void run(const QkvArgs&, const Worker&);
+void run(const RouteArgs&, const Worker&);
+void run(const ExpertsArgs&, const Worker&);
 void run(const RotateArgs&, const Worker&);
 void run(const AttentionArgs&, const Worker&);
 void run(const SampleArgs&, const Worker&);

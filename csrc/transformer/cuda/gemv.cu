@@ -1,8 +1,9 @@
 // Norm + matrix-vector products + epilogue, for a few rows: all of decoding at batch 1.
 //
-// ZOO_SPLIT warps share a pair of weight rows, so that even a small matrix fills the card. Each lane keeps
-// 2 x ZOO_UNROLLED 16-byte loads in flight. Activations come through L1 and are normed in registers.
+// ZOO_SPLIT warps share a pair of weight rows, so that even a small matrix fills the card.
+// Activations come through L1 and are normed in registers.
 // Grid: x over pairs, y over groups of ZOO_ROWS rows.
+#include "dots.cuh"
 #include "input.cuh"
 #include "outputs.cuh"
 
@@ -24,13 +25,12 @@ ZOO_KERNEL(gemv, THREADS, ROWS > 1 ? 1 : NORM == NORM_NONE ? 4 : SCALES_LAST ? 3
   const Pair pair = outputs.pair(min(int(blockIdx.x) * PAIRS + warp_index() / SPLIT, outputs.pairs() - 1));
   const T* const weights[2] = {pair.first.weights<T>(width), pair.second.weights<T>(width)};
   const int start = (warp_index() % SPLIT * WARP + lane_index()) * N;
-  const auto inside = [&](int k) { return ZOO_WHOLE_STEPS || k < width; };
 
   Moments moments[ROWS] = {};
   if (NORM != NORM_NONE && !SCALES_LAST) {
     ZOO_UNROLL
     for (int u = 0; u < UNROLL; u++) {  // memory works on these while the block takes the statistics
-      if (!inside(start + u * STEP)) continue;
+      if (!is_inside(start + u * STEP, width)) continue;
       ZOO_UNROLL
       for (int w = 0; w < 2; w++) prefetch_to_l2(weights[w] + start + u * STEP);
     }
@@ -40,38 +40,16 @@ ZOO_KERNEL(gemv, THREADS, ROWS > 1 ? 1 : NORM == NORM_NONE ? 4 : SCALES_LAST ? 3
   }
 
   float totals[ROWS][3] = {};
-#pragma unroll 1
-  for (int base = start; base < width; base += UNROLL * STEP) {
-    Pack<T, N> packs[UNROLL][2];
-    ZOO_UNROLL
-    for (int u = 0; u < UNROLL; u++) {
-      const int k = base + u * STEP;
+  add_dots<N, STEP>(weights, start, width, totals, [&](int r, int k, float (&x)[N]) {
+    if (SCALES_LAST) {
+      load(rows.row(min(r, row_count - 1)) + k, x);
       ZOO_UNROLL
-      for (int w = 0; w < 2; w++) packs[u][w] = Pack<T, N>::stream(weights[w] + k, inside(k));
+      for (int i = 0; i < N; i++) totals[r][SQUARES] += x[i] * x[i];
+      rows.apply_weights(k, x);
+    } else {
+      rows.read(min(r, row_count - 1), moments[r], k, x);
     }
-    ZOO_UNROLL
-    for (int u = 0; u < UNROLL; u++) {
-      const int k = base + u * STEP;
-      if (!inside(k)) continue;
-      ZOO_UNROLL
-      for (int r = 0; r < ROWS; r++) {
-        float x[N];
-        if (SCALES_LAST) {
-          load(rows.row(min(r, row_count - 1)) + k, x);
-          ZOO_UNROLL
-          for (int i = 0; i < N; i++) totals[r][SQUARES] += x[i] * x[i];
-          rows.apply_weights(k, x);
-        } else {
-          rows.read(min(r, row_count - 1), moments[r], k, x);
-        }
-        ZOO_UNROLL
-        for (int i = 0; i < N; i++) {
-          ZOO_UNROLL
-          for (int w = 0; w < 2; w++) totals[r][w] += packs[u][w][i] * x[i];
-        }
-      }
-    }
-  }
+  });
 
   float* const partials = shared_memory() + STATISTICS_FLOATS;  // [WARPS, ROWS, SUMS]
   ZOO_UNROLL

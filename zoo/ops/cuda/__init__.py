@@ -63,6 +63,9 @@ class NormFolding(CudaBackend):
     _held: Any = None
     _operands: tuple[object, ...] = ()
 
+    def may_wait(self) -> bool:
+        return False
+
     def norm(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, *rest: Any) -> Tensor:
         out = super().norm(x, norm, dtype, *rest)
         self._operands = x, norm, out  # or their memory could be handed out before the launch

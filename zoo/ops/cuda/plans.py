@@ -44,6 +44,10 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
             return [_projection(args, card)]
         case abi.OP_ATTENTION:
             return _attention(args, card, allocate)
+        case abi.OP_ROUTE:
+            return [launch_of("route", (1,), 256)]
+        case abi.OP_EXPERTS_UP | abi.OP_EXPERTS_DOWN:
+            return [_experts(args, allocate)]
         case abi.OP_EMBED:
             n = vector_size(8, [args.width], [args.table, args.residual, args.out])
             return [launch_of("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
@@ -108,13 +112,32 @@ def _gemv(x: Any, pairs: int, n: int, card: Card, macros: dict[str, Any]) -> Lau
     split, wanted_warps = 1, 2 * card.multiprocessors * PROJECTION_WARPS
     while split < PROJECTION_WARPS and pairs * split < wanted_warps and split * WARP * n < x.width:
         split *= 2
-    rows, step = 1 if x.rows == 1 else 4, split * WARP * n
-    unrolled = min(4, ceil_div(x.width, step))
-    loop = {"SPLIT": split, "UNROLLED": unrolled, "WHOLE_STEPS": int(x.width % (unrolled * step) == 0)}
+    rows, loop = 1 if x.rows == 1 else 4, _dot_loop(x.width, split, n)
     scales_last = x.norm >= abi.NORM_RMS and not x.norm_bias and not x.normed
     grid = ceil_div(pairs * split, PROJECTION_WARPS), ceil_div(x.rows, rows)
     shared = STATISTICS_FLOATS + PROJECTION_WARPS * rows * (3 if scales_last else 2)
     return launch_of("gemv", grid, PROJECTION_THREADS, shared, N=n, ROWS=rows, **loop, **macros)
+
+
+def _dot_loop(width: int, split: int, n: int) -> dict[str, Any]:
+    step = split * WARP * n
+    unrolled = min(4, ceil_div(width, step))
+    return {"SPLIT": split, "UNROLLED": unrolled, "WHOLE_STEPS": int(width % (unrolled * step) == 0)}
+
+
+def _experts(args: Any, allocate: Allocate) -> Launch:
+    x, slots = args.input, args.routing.rows * args.routing.top_k
+    n = vector_size(4 if args.dtype == abi.FLOAT32 else 8, [x.width], [x.data, args.weights])
+    groups, split = min(slots, args.routing.experts), 1
+    if args.op == abi.OP_EXPERTS_UP:
+        name, grid = "experts_up", (ceil_div(args.features, PROJECTION_WARPS), groups)
+    else:
+        while 2 * split * groups <= PROJECTION_WARPS and split * WARP * n < x.width:
+            split *= 2
+        name, grid = "experts_down", (ceil_div(args.features, 2), 1)
+        args.partials = allocate(grid[0] * slots * split * 2)
+    macros = {"T": TYPES[args.dtype], "IN": TYPES[x.dtype], "N": n, "ROWS": 1 if args.routing.rows == 1 else 4}
+    return launch_of(name, grid, PROJECTION_THREADS, **macros, **_dot_loop(x.width, split, n))
 
 
 def _attention(args: Any, card: Card, allocate: Allocate) -> list[Launch]:

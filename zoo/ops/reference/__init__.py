@@ -8,10 +8,11 @@ from einops import rearrange
 from torch import Tensor
 
 from zoo.ops.reference.attention import attend, capped
+from zoo.ops.reference.experts import mix
 from zoo.ops.reference.sampling import sample
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.team import Team
-from zoo.ops.weights import QKV, Activation, HeadNorms, Heads, Linear, Norm, Scoring
+from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Heads, Linear, Norm, Scoring
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -91,6 +92,9 @@ class ReferenceBackend:
         y = projected(x, linear)
         y = activate(y) if gate is None else activate(projected(x, gate)) * y
         return self.norm(capped(y if scale == 1 else y * scale, cap), None, dtype, residual=residual)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
+        return mix(self.linear, x, scores, experts, residual)
 
     def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
         x = normed(x, norm)

@@ -29,6 +29,7 @@ class Call:
     context: Pass
     hidden_states: bool
     return_dict: bool
+    router_logits: bool = False
 
 
 def document_starts(position_ids: Any, has_mask: bool) -> Tensor | None:
@@ -59,6 +60,7 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
     table = ends.embedding.tokens
     device = table.device
     hidden_states, return_dict = request.read_outputs(given, policy.config)
+    router_logits = request.wants_router_logits(given, policy)
     if given.pop("use_cache", False) or given.keys() & compat.CACHE_NAMES:
         raise Fallback("a cache is in use")
     packed = is_packed(given)
@@ -92,7 +94,8 @@ def read_call(stack: TrainingStack, kernels: Kernels, given: dict[str, Any], sel
     with ops.using(ops.REFERENCE):
         ropes = rotary.tables(positions, rotary.frequencies(highest + 1)) if (rotary := stack.rotary(device)) else {}
     context = Pass(kernels, compute_dtype(table), sequences, ropes, selective and torch.is_grad_enabled())
-    return Call(shape, ends, embeds.to(device).flatten(0, -2), positions, context, hidden_states, return_dict)
+    embeds = embeds.to(device).flatten(0, -2)
+    return Call(shape, ends, embeds, positions, context, hidden_states, return_dict, router_logits)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat, ops
 from zoo.compat import fsdp
+from zoo.containers.parts import collecting_scores
 from zoo.containers.training import Pass, Stream
 from zoo.errors import InputError, UnsupportedError
 from zoo.inference.request import given_arguments, parameter_names
@@ -66,20 +67,29 @@ def run_block(stack: TrainingStack, index: int, context: Pass, x: Tensor) -> Ten
     return container.forward(Stream(context, x), context).read()
 
 
+def run_routed_block(stack: TrainingStack, index: int, context: Pass, x: Tensor) -> tuple[Tensor, ...]:
+    """The output, and any router's scores. ZeRO gathers for a backward pass only through what a block returns."""
+    with collecting_scores() as scores:
+        return run_block(stack, index, context, x), *scores
+
+
 def _run(training: Training, stack: TrainingStack, call: Call) -> Any:
     training.announce("fused blocks")
     x, states = call.ends.enter(call.embeds, call.positions, call.context), []
+    router_logits: list[Tensor] = []
     for index, block in enumerate(stack.blocks):
         if call.hidden_states:
             states.append(x.to(call.embeds.dtype))
-        run: Callable[[Tensor], Tensor] = functools.partial(run_block, stack, index, call.context)
+        run: Callable[[Tensor], Any] = functools.partial(run_routed_block, stack, index, call.context)
         asked = training.checkpointing == "full" or (block.training and getattr(block, "gradient_checkpointing", False))
         if asked and torch.is_grad_enabled():
             run = functools.partial(checkpoint, run, use_reentrant=False)
-        x = fsdp.call_within(block, run, x)
+        x, *scores = fsdp.call_within(block, run, x)
+        router_logits += scores
     states = [state.view(*call.shape, -1) for state in (*states, call.ends.leave(x, call.context))]
     hidden_states = tuple(states) if call.hidden_states else None
-    output = stack.policy.output_class(last_hidden_state=states[-1], hidden_states=hidden_states)
+    routing = {"router_logits": tuple(router_logits)} if call.router_logits else {}
+    output = stack.policy.output_class(last_hidden_state=states[-1], hidden_states=hidden_states, **routing)
     return output if call.return_dict else output.to_tuple()
 
 

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from zoo.compat.experts import eagerly
+from zoo.containers.training import TrainingMixture
 from zoo.errors import UnsupportedError
 from zoo.inject.swap import original_class
-from zoo.inject.verify import BATCH, PADDING, POSITION_RANGE, TOKENS, hidden_of
+from zoo.inject.verify import BATCH, PADDING, POSITION_RANGE, TOKENS, hidden_of, is_clear_choice
 from zoo.ops.training import Kernels
 from zoo.policies.training import TrainingStack
 from zoo.training.fusion.call import read_call
-from zoo.training.fusion.forward import run_block
+from zoo.training.fusion.forward import run_block, run_routed_block
 
 TOLERANCE = 1e-4
 Read = Callable[[Tensor], Tensor]  # a parameter's values
@@ -88,15 +90,14 @@ class Probe:
         if block not in self.stack.blocks[index : index + 1]:
             raise Difference("order of blocks")
         self.require_same(self.expected_input, x.flatten(0, 1), f"path into {name}" if index else "embedding")
-        pull = (
-            torch.randn(len(self.real), x.shape[-1], generator=self.generator, device="cpu").to(x) * self.real[:, None]
-        )
+        counted = self.counted_rows(index, x.flatten(0, 1))[:, None]
+        pull = torch.randn(len(self.real), x.shape[-1], generator=self.generator, device="cpu").to(x) * counted
 
         def results(forward: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32) -> list[Tensor]:
             """What the block adds to its input, as a large residual would hide a wrong block, and the gradients."""
             with torch.enable_grad():
                 leaf = x.to(dtype, copy=True).requires_grad_()
-                added = (forward(leaf).flatten(0, -2) - leaf.flatten(0, 1)) * self.real[:, None]
+                added = (forward(leaf).flatten(0, -2) - leaf.flatten(0, 1)) * counted
                 grads = torch.autograd.grad(added, [leaf, *block.parameters()], pull.to(dtype), materialize_grads=True)
             return [added.detach(), *grads]
 
@@ -110,12 +111,20 @@ class Probe:
         theirs = results(original)
         if not distance(ours, theirs) <= 1:
             # Some real blocks amplify rounding. The original, run in a wider type, shows how much.
-            with self.copies(block.modules(), torch.float64):
+            with self.copies(block.modules(), torch.float64), eagerly(block):
                 exact = results(original, torch.float64)
             if not distance(ours, exact) <= 1 + 4 * distance(theirs, exact):
                 raise Difference(f"block {name}")
         self.expected_input, self.done = hidden_of(output).flatten(0, 1), index + 1
         self.block_copies.close()
+
+    def counted_rows(self, index: int, x: Tensor) -> Tensor:
+        """The real ones, less a few that may rightly get other experts than in the original."""
+        if not isinstance(mlp := self.stack.container(index, self.device).mlp, TrainingMixture):
+            return self.real
+        _, scores = run_routed_block(self.stack, index, self.call.context, x)
+        clear = self.real & is_clear_choice(scores, mlp.experts.top_k, torch.float32)
+        return clear if 2 * clear.sum() > self.real.sum() else self.real
 
     def require_same(self, found: Tensor, expected: Tensor, stage: str) -> None:
         if not distance([found[self.real]], [expected[self.real]]) <= 1:
