@@ -93,8 +93,8 @@ def report(model: Any) -> Report:
             _add(result, name, training.report)
             result.backend, injected = training.report.backend, True
             del parts[name]
-    modules = ((root, *found) for name, root in parts.items() for found in root.named_modules(prefix=name))
-    for root, path, module in modules:
+    modules = ((root, found) for name, root in parts.items() for found in root.named_modules(prefix=name))
+    for root, (path, module) in modules:
         if record := vars(module).get(RECORD):
             result.backend, injected = record.backend, True
             result.skipped.update((join(path, inner), reason) for inner, reason in record.skipped.items())

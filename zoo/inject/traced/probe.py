@@ -14,7 +14,7 @@ ROUNDINGS = 3
 WIDTH = 48  # for a norm without weights
 SCALES = (1.0, 0.003, 8.0)  # of the rows. The small one shows eps
 
-Fused = Callable[[Tensor, list[Tensor | None], torch.dtype], Tensor]
+Fused = Callable[[Tensor, list[Tensor | None]], Tensor]
 
 
 def probe(
@@ -41,9 +41,11 @@ def probe(
         for x in (inputs.requires_grad_(),) if gradients else (inputs, inputs[:, :1]):  # one row has other kernels
             expected = [copy.forward(x)]
             try:
-                found = [fused(x, used, expected[0].dtype)]
+                found = [fused(x, used)]
             except KernelError as failure:
                 return f"a kernel failed ({failure})"
+            if (found[0].dtype, found[0].shape) != (expected[0].dtype, expected[0].shape):
+                return "the probe found that its fused form gives another type or shape"
             if gradients:
                 leaves, seed = [x, *(weight for weight in used if weight is not None)], noise(*expected[0].shape)
                 for results in (found, expected):

@@ -54,10 +54,13 @@ class Sites:
     def prove(self, fit: "Fit", module: nn.Module, dtype: torch.dtype, device: torch.device, read: Read | None) -> None:
         """Probes one module of each kind. In training that is done in float32, and only before ZeRO takes over."""
         form, kernels, weights = fit.form, self.kernels, list(module.parameters())
-        key = form, *(x.shape for x in weights), *(() if kernels else (dtype, device, *(x.dtype for x in weights)))
+        types = () if kernels else (dtype, fit.dtype, device, *(x.dtype for x in weights))
+        key = form, *(x.shape for x in weights), *types
 
-        def fused(x: Tensor, weights: Weights, out: torch.dtype) -> Tensor:
-            return form.train(kernels, x, weights, out) if kernels else form.infer(fit.backend, x, weights, out)
+        def fused(x: Tensor, weights: Weights) -> Tensor:
+            if kernels:
+                return form.train(kernels, x, weights, torch.float32)
+            return form.infer(fit.backend, x, weights, fit.dtype)
 
         if self.verify and key not in self._verdicts:
             if kernels and read is None:
