@@ -8,7 +8,7 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest lint format bench bench-parallel bench-training bench-diffusion notebooks
+.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-models bench-parallel bench-training bench-diffusion notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
@@ -57,23 +57,31 @@ test-cuda: .venv/.extra-dev
 	$(BIN)/pytest -q tests/cuda --ignore-glob 'tests/cuda/test_*kernels.py'
 
 # Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
-ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels diffusion_kernels models flash training_libraries training tensor_parallel)
+ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels diffusion_kernels expert_kernels models flash training_libraries training tensor_parallel)
 # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
 SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 test-gpu:
 	$(PYTHON) -m pytest -q --gpu $(ON_GPU)
-	$(PYTHON) -m pytest -q --gpu tests/cuda/test_diffusion.py -m ''
+	$(PYTHON) -m pytest -q --gpu $(patsubst %,tests/cuda/test_%.py,conformance diffusion encoders t5) -m ''
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu_training.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu_diffusion.py
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(wordlist 1,3,$(ON_GPU)) -k each_form
-	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(wordlist 1,3,$(ON_GPU)) -k 'each_form or every_filter'
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(wordlist 1,4,$(ON_GPU)) -k each_form
+	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(wordlist 1,4,$(ON_GPU)) -k 'each_form or every_filter'
+
+sweep: .venv/.extra-dev
+	$(BIN)/python -m tests.sweep
 
 test-oldest: .venv-oldest/.zoo
 	$(OLDEST)/pytest -q
 
 bench: .venv/.extra-bench
 	$(BIN)/python benchmarks/inference.py
+
+bench-models: .venv/.extra-bench
+	$(BIN)/python benchmarks/decoders.py
+	$(BIN)/python benchmarks/encoders.py
+	$(BIN)/python benchmarks/t5.py
 
 bench-parallel: .venv/.extra-bench
 	$(BIN)/python benchmarks/tensor_parallel.py

@@ -82,7 +82,7 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("family", CAUSAL)
+@pytest.mark.parametrize("family", CASES)
 def test_forward_and_generate_with_images(family, monkeypatch):
     plain, inputs = tiny(family), with_images(family)
     model, real = fuse(plain), inputs["attention_mask"].bool()

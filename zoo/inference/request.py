@@ -68,6 +68,8 @@ def read_request(
 
     shape = input_shape(ids, embeds)
     batch, tokens, past = shape[:-1].numel(), shape[-1], 0 if cache is None else cache.get_seq_length()
+    if tokens > 1 and binding.policy.attends_ahead():
+        raise Fallback("a prompt may attend in both directions")
     if cache is None and use_cache:
         require_cache_memory(layout, batch, tokens)
         cache = DynamicCache(config=config)

@@ -44,7 +44,11 @@ class DecoderPolicy:
 
     def untrainable(self, backbone: Any) -> str | None:
         """Why training cannot be fused although inference can, if it cannot."""
-        return None
+        return "its prompts may attend in both directions" if self.attends_ahead() else None
+
+    def attends_ahead(self) -> bool:
+        """Whether attention is causal only by its mask, as in PaliGemma. Then only steps of one token are fused."""
+        return False
 
     def attention(self, block: Any) -> AttentionSpec:
         config, heads = self.config, self.config.num_attention_heads
@@ -122,7 +126,7 @@ def build_rotary(policy: DecoderPolicy, reader: Reader, device: torch.device) ->
 def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch.device) -> Container:
     names = policy.weights
     for path, module in reader.module.named_modules():
-        if getattr(module, "is_causal", True) is False:
+        if getattr(module, "is_causal", True) is False and not policy.attends_ahead():
             raise UnsupportedError(f"{reader.prefix}{path} has causal attention turned off")
         if getattr(module, "layer_idx", None) not in (None, layer):
             raise UnsupportedError(f"{reader.prefix}{path} has layer_idx {module.layer_idx}; renumber the blocks")

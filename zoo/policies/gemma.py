@@ -17,12 +17,17 @@ class GemmaPolicy(LlamaPolicy):
     always_returns_cache = False
     norms_add_one = True
 
+    def attends_ahead(self) -> bool:
+        # Gemma 3 changes its masks and its window as well.
+        return self.config.model_type != "gemma3_text" and bool(self.config.use_bidirectional_attention)
+
 
 class Gemma2Policy(LlamaPolicy):
     """Caps on scores and logits."""
 
     model_types = ("gemma2",)
     container = SandwichContainer
+    attends_ahead = GemmaPolicy.attends_ahead
     norms_add_one = True
     weights = replace(
         LlamaPolicy.weights,
