@@ -81,7 +81,7 @@ def race(
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--small", action="store_true", help="a narrow model, to try the benchmark out")
     options = parser.parse_args()
     if not importlib.util.find_spec("openvino"):

@@ -132,12 +132,27 @@ def test_changes_after_a_call_take_effect():
         lambda layer: layer.attention.self.key.register_forward_hook(lambda module, args, out: -out),
     ):
         change(plain.encoder.layer[1]), change(fused.encoder.layer[1])
-        assert_same(fused(**inputs), plain(**inputs))
+        for _ in range(3):  # the last is replayed
+            assert_same(fused(**inputs), plain(**inputs))
     assert_fused(fused)
     for model in (plain, fused):
         model.encoder.layer[0].attention.register_forward_hook(lambda module, args, out: (out[0] * 2, None))
     assert_same(fused(**inputs), plain(**inputs))
     assert_fell_back(fused, "BertAttention with a hook")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lengths"), [("bert", [TOKENS] * 2), ("clip_text_model", [TOKENS]), ("vit", [1])]
+)
+def test_calls_of_one_shape_are_replayed(rows, model_type, lengths):
+    plain, fused = pair(model_type)
+    calls = [inputs_for(plain, lengths, seed=seed) for seed in range(4)]
+    rows.clear()
+    for inputs, found in [(inputs, fused(**inputs)) for inputs in calls]:
+        assert_same(found, plain(**inputs))
+    assert len(rows) == 2 * 2  # calls that ran Python, times layers
+    other = inputs_for(plain, lengths * 2)
+    assert_same(fused(**other), plain(**other))
 
 
 def test_attention_weights_come_from_the_original_code():

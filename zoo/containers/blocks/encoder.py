@@ -1,7 +1,7 @@
 """A layer of an encoder, and the layer that cuts an image into its tokens."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,6 +68,7 @@ class EncoderContainer:
     mlp_out: Update
     mlp_norm: Norm
     norms_first: bool
+    _kept: tuple[dict[object, Any], ...] = field(default_factory=lambda: ({}, {}))  # by whether it is causal
 
     def __call__(
         self,
@@ -80,8 +81,12 @@ class EncoderContainer:
     ) -> Tensor:
         """Products are made in `dtype`. Under autocast the residual `x` may be wider, and stays so."""
         x = x if packing is None else packing.pack(x)
-        with ops.queued(dtype) if x.dtype == dtype and self._is_only_ops() else nullcontext(ops) as chosen:
-            x = self._run(chosen, x, dtype, bias, causal, packing)
+
+        def work(ops: DiffusionOps, x: Tensor) -> Tensor:
+            return self._run(ops, x, dtype, bias, causal, packing)
+
+        kept = self._kept[causal] if bias is None and packing is None else None
+        x = ops.run_together(work, x, kept) if x.dtype == dtype and self._is_only_ops() else work(ops, x)
         return x if packing is None else packing.unpack(x)
 
     def _is_only_ops(self) -> bool:

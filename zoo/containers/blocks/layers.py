@@ -71,6 +71,6 @@ Layer = LinearContainer | ConvContainer | Called
 def project(ops: DiffusionOps, x: Tensor, layers: Sequence[Layer]) -> list[Tensor]:
     """Each layer's result, from one product where their weights are stacked."""
     linears = [layer.linear for layer in layers if isinstance(layer, LinearContainer)]
-    if len(linears) == len(layers) and (whole := stacked(linears)):
+    if ops.stacks and len(linears) == len(layers) and (whole := stacked(linears)):
         return list(ops.linear(x, whole).split([linear.features for linear in linears], -1))
     return [layer(ops, x) for layer in layers]

@@ -1,38 +1,49 @@
 """What only the CPU has its own kernels for: convolutions and attention."""
 
-from contextlib import AbstractContextManager, nullcontext
 from ctypes import Structure
-from typing import cast
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.ops.abi import abi
 from zoo.ops.cpu import CpuBackend, addresses
 from zoo.ops.diffusion.cpu_attention import attend, attend_to_self
 from zoo.ops.diffusion.cpu_conv import convolve, multiply
+from zoo.ops.diffusion.cpu_replay import Replay
 from zoo.ops.diffusion.native import NativeOps
 from zoo.ops.diffusion.operands import Conv
 from zoo.ops.diffusion.packing import Packing
-from zoo.ops.diffusion.reference import DiffusionOps
+from zoo.ops.diffusion.reference import Work
 from zoo.ops.training.cpu import CpuKernels
 from zoo.ops.training.native import densely, needs_grad, type_of
 from zoo.ops.weights import Activation, Linear, Norm
+
+MAX_REPLAYED_ROWS = 512  # for more, Python's time no longer counts
 
 
 class CpuOps(NativeOps):
     kernels: CpuKernels
 
     def launch(self, args: Structure, *operands: object) -> None:
+        """`operands` are what `args` points to, with the result last."""
         self.kernels.backend.launch(args)
 
-    def queued(self, dtype: torch.dtype) -> AbstractContextManager[DiffusionOps]:
-        backend = self.kernels.backend
-        return (
-            _Queue(self.kernels)
-            if isinstance(backend, CpuBackend) and dtype not in backend.library_dtypes
-            else nullcontext(self)
-        )
+    def run_together(self, work: Work, x: Tensor, kept: dict[object, Any] | None = None) -> Tensor:
+        """A small call of the same shape as the one before is recorded, and later ones are replayed."""
+        backend, key = self.kernels.backend, (x.shape, x.dtype, self)
+        if not isinstance(backend, CpuBackend) or x.dtype in backend.library_dtypes:
+            return work(self, x)
+        kept = kept if kept is not None and x.is_contiguous() and x.shape[:-1].numel() <= MAX_REPLAYED_ROWS else {}
+        if replay := kept.get(key):
+            self.operand("the input", x, x.shape)
+            return replay(backend, x)
+        queue = _Queue(self.kernels, records=key in kept)
+        out = work(queue, x)
+        backend.run(addresses(queue.launches))
+        kept.clear()
+        kept[key] = None if queue.stacks else queue.replay(x, out)
+        return out
 
     def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
         return convolve(self, x, conv, residual)
@@ -78,18 +89,22 @@ class CpuOps(NativeOps):
 class _Queue(CpuOps):
     """One native call runs all. Between kernels, which empty the caches, Python would take twice as long."""
 
-    def __init__(self, kernels: CpuKernels) -> None:
-        self.kernels, self.name = kernels, kernels.name
-        self._launches: list[Structure] = []
-        self._operands: list[object] = []  # which a struct does not keep alive
+    def __init__(self, kernels: CpuKernels, records: bool) -> None:
+        self.kernels, self.name, self.stacks = kernels, kernels.name, not records
+        self.launches: list[Structure] = []
+        self._operands: list[tuple[Any, ...]] = []  # which a struct does not keep alive
 
     def launch(self, args: Structure, *operands: object) -> None:
-        self._launches.append(args)
-        self._operands += operands
+        self.launches.append(args)
+        self._operands.append(operands)
 
-    def __enter__(self) -> DiffusionOps:
-        return self
-
-    def __exit__(self, kind: object, *error: object) -> None:
-        if kind is None:
-            cast(CpuBackend, self.kernels.backend).run(addresses(self._launches))
+    def replay(self, x: Tensor, out: Tensor) -> Replay | None:
+        """None if an op reads a copy of something, which would go stale."""
+        results = [operands[-1] for operands in self._operands]
+        known = {each.untyped_storage().data_ptr() for each in (x, *results)}
+        others = (each for operands in self._operands for each in operands if each is not None)
+        is_closed = all(
+            type(each) is nn.Parameter or (type(each) is Tensor and each.untyped_storage().data_ptr() in known)
+            for each in others
+        )
+        return Replay(self.launches, x, results) if is_closed and out is results[-1] else None

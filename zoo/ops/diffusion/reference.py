@@ -1,7 +1,7 @@
 """Each diffusion op in plain PyTorch. This is their definition, and autograd gives their gradients."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from zoo.ops.diffusion.packing import Packing
 from zoo.ops.training import NO_DROPOUT, Branch, Kernels
 from zoo.ops.weights import Activation, Linear, Norm
 
+Work = Callable[["DiffusionOps", Tensor], Tensor]
+
 
 class DiffusionOps:
     """Images are dense [batch, height, width, channels], and tokens dense [..., width].
@@ -22,16 +24,19 @@ class DiffusionOps:
     float32 masters are in training.
     """
 
+    stacks = True  # layers with one input gain from being made one, though their biases are then copied
+
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels  # LayerNorm + residual and GEGLU are the decoders' `residual_norm` and `activate`
         self.name = kernels.name
 
-    def queued(self, dtype: torch.dtype) -> AbstractContextManager["DiffusionOps"]:
-        """Ops that may put their work off until the end. Until then only they may read their results, or views of them.
+    def run_together(self, work: Work, x: Tensor, kept: dict[object, Any] | None = None) -> Tensor:
+        """`work(ops, x)`, whose result is shaped as `x`. Its ops may be put off, so only ops may read their results.
 
-        For `linear`, `activated`, `norm` and `self_attention` on `dtype`, with no dropout and no gradients.
+        For `linear`, `activated`, `norm` and `self_attention` in the type of `x`, with no dropout and no gradients.
+        `kept` is for as long as `work` does the same, with parameters that lie where they do.
         """
-        return nullcontext(self)
+        return work(self, x)
 
     def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
         """conv(x) + bias + residual."""
