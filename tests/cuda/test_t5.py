@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import zoo
+from tests.models import assert_close
 from tests.seq2seq import assert_fused, check_gradients, check_inference, labelled, pair, source, tiny
 
 
@@ -11,6 +12,9 @@ from tests.seq2seq import assert_fused, check_gradients, check_inference, labell
 def test_inference(cuda, variant):
     plain, model = pair(variant, device=cuda.gpu.device)
     check_inference(plain, model)
+    for _ in range(4):  # the encoder's call recurs, and gets a graph
+        inputs = source(device=plain.device)
+        assert_close(model.encoder(**inputs)[0], plain.encoder(**inputs)[0])
     report = zoo.report(model)
     assert (report.backend, report.graph) == ("cuda", True)
 

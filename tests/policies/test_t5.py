@@ -10,7 +10,8 @@ from tests.seq2seq import assert_fused, assert_same, check_gradients, check_infe
 from tests.training.runs import assert_same_run, engine_run, gradients, plain_run, sgd
 from zoo import compat
 from zoo.containers.parts.attention import CrossAttention
-from zoo.errors import InputError, OutOfRangeError, UnsupportedError
+from zoo.convert.conversion import convert
+from zoo.errors import InputError, OutOfRangeError, UnsupportedError, ZooWarning
 from zoo.inference.decode import ReplayLoop
 
 slow = pytest.mark.slow
@@ -80,6 +81,7 @@ def test_arguments_of_generate(models):
         inputs | {"decoder_input_ids": start, "decoder_attention_mask": holes, "no_repeat_ngram_size": 2},
         inputs | {"eos_token_id": stop, "repetition_penalty": 1.3},
         inputs | {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        source(9) | {"assistant_model": tiny("t5")},
         inputs | {"use_cache": False, "max_new_tokens": 3},
     ):
         assert_same_tokens(plain, model, **options)
@@ -179,6 +181,15 @@ def test_what_is_not_fused_is_counted():
         each.decoder.block[1].layer[1].EncDecAttention.k.register_forward_hook(lambda module, args, out: -out)
     assert_same_tokens(plain, model, **source())
     assert_fell_back(model, "a hook is set")
+
+
+def test_a_patched_position_bias_takes_effect(monkeypatch):
+    plain, model = pair("t5")
+    cls, batch = type(plain.encoder.block[0].layer[0].SelfAttention), labelled()
+    original = cls.compute_bias
+    monkeypatch.setattr(cls, "compute_bias", lambda self, n, *a, **k: original(self, n, *a, **k) * (1 + (n > 10)))
+    with pytest.warns(ZooWarning, match="compute_bias"):
+        assert_same(model(**batch), plain(**batch))
 
 
 def test_bad_input(models):
@@ -283,6 +294,14 @@ def test_zero(ranks, variant, stage, adapt):
 
 
 # ---- Tensor parallelism ----
+
+
+@slow
+def test_rank_shards(ranks, tmp_path):
+    plain = tiny().requires_grad_(False)
+    plain.save_pretrained(tmp_path / "whole")
+    convert(tmp_path / "whole", tmp_path / "shards", tp=2)
+    ranks(2).run(lambda: check_inference(plain, zoo.init_inference(tmp_path / "shards", tp_size=2, strict=True)))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """One growing buffer of keys and values. The caller's DynamicCache holds views of it."""
 
-import copy
 import math
 import operator
 import weakref
@@ -50,11 +49,9 @@ class KVCache:
         if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors, length):
             known.reserve(new_tokens)
             return known
-        used = copy.copy(cache)
-        used.layers = cache.layers[: layout.layers]  # T5's has as many as its encoder
         shape = (batch, layout.kv_heads, length, layout.head_dim)
         is_alike = all((*tensor.shape[:2], length, *tensor.shape[3:]) == shape for tensor in tensors)
-        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(used, length)):
+        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(cache, length)):
             raise InputError(
                 f"The cache holds {len(tensors) // 2} layers of shape {tuple(tensors[0].shape)}, but this call needs "
                 f"{layout.layers} of {shape}. Pass a cache that this model made for this batch, or an empty one."

@@ -21,6 +21,7 @@ from zoo.checkpoint.load import find_model, load_model, loading
 from zoo.checkpoint.rows import own_rows
 from zoo.checkpoint.stacked import with_stacks
 from zoo.checkpoint.stored import Stored
+from zoo.compat.seq2seq import untie_head
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
 from zoo.parallel.split import Split
 
@@ -144,8 +145,13 @@ def read_generation_config(name: str, revision: str | None) -> GenerationConfig:
         return compat.legacy_generation_config(name, revision)
 
 
+def _are_equal(first: Stored, second: Stored) -> bool:
+    return all(map(torch.equal, first.pieces(), second.pieces()))
+
+
 def _match(name: str, model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Stored]:
     """The stored tensor for each name of the model. Tied names share one."""
+    untie_head(model, lambda a, b: a in stored and b in stored and not _are_equal(stored[a], stored[b]))
     state = model.state_dict(keep_vars=True)
     sources: dict[int, list[Stored]] = defaultdict(list)
     for key, target in compat.loaded_names(model, stored).items():
@@ -163,6 +169,6 @@ def _match(name: str, model: PreTrainedModel, stored: dict[str, Stored]) -> dict
         raise _unsupported(name, f"transformers initializes {unstored[0]} as it loads")
     for first, *others in sources.values():
         for other in others:  # from_pretrained unties weights that are stored with different values
-            if not all(map(torch.equal, first.pieces(), other.pieces())):
+            if not _are_equal(first, other):
                 raise _unsupported(name, f"{first.key} and {other.key} are tied, yet stored with different values")
     return {key: sources[id(tensor)][0] for key, tensor in state.items() if id(tensor) in sources}

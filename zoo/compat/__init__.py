@@ -185,7 +185,7 @@ def set_cached_tensors(cache: DynamicCache, tensors: tuple[Tensor, ...]) -> None
 
 def holds_enough(cache: DynamicCache, length: int) -> bool:
     """Whether each layer has all of the `length` keys before that a new token may see."""
-    for layer in cache.layers:
+    for layer in cache.layers[: len(cached_tensors(cache)) // 2]:  # T5's has as many as its encoder
         least = min(length, layer.sliding_window - 1) if layer.is_sliding else length
         if layer.get_seq_length() != length or not least <= layer.keys.shape[-2] <= length:
             return False
@@ -231,7 +231,8 @@ class ForwardSteps:
         return self._outputs.logits[:, -1]
 
     def step(self, sequences: Tensor) -> Tensor:
-        self._arguments = self._model._update_model_kwargs_for_generation(self._outputs, self._arguments)
+        update, has_encoder = self._model._update_model_kwargs_for_generation, self._model.config.is_encoder_decoder
+        self._arguments = update(self._outputs, self._arguments, is_encoder_decoder=has_encoder)
         inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self._arguments)
         self._outputs = self._model(**inputs, return_dict=True)
         return self._outputs.logits[:, -1]

@@ -1,9 +1,9 @@
 """The caches and the `generate` arguments of encoder-decoders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache
 
 from zoo import compat
@@ -41,10 +41,9 @@ def decoder_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class ForwardSteps(compat.ForwardSteps):
-    def step(self, sequences: Tensor) -> Tensor:
-        update = self._model._update_model_kwargs_for_generation
-        self._arguments = update(self._outputs, self._arguments, is_encoder_decoder=True)
-        inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self._arguments)
-        self._outputs = self._model(**inputs, return_dict=True)
-        return self._outputs.logits[:, -1]
+def untie_head(model: Any, is_stored_apart: Callable[[str, str], bool]) -> None:
+    """T5's config ties the head whatever its file says. For Flan-T5, `from_pretrained` then undoes that."""
+    head, ties = "lm_head.weight", getattr(model, "all_tied_weights_keys", {})
+    if hasattr(model.config, "scale_decoder_outputs") and head in ties and is_stored_apart(head, ties[head]):
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+        del ties[head]

@@ -64,8 +64,7 @@ def fused_sample(
 
     binding, head = found
     rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
-    transcript = Transcript(input_ids, config, streamer)
-    steps = (seq2seq if binding.stack.cross_attentions else compat).ForwardSteps(model, config, arguments)
+    transcript, steps = Transcript(input_ids, config, streamer), compat.ForwardSteps(model, config, arguments)
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
 
     logits = steps.prefill(input_ids)

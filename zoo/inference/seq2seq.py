@@ -58,7 +58,7 @@ def _read(binding: Binding, forward: Callable[..., Any], given: dict[str, Any]) 
     if cache is None and given.get("use_cache", config.use_cache):
         cache = seq2seq.new_cache(config)
     if cache is not None and not seq2seq.is_plain_cache(cache, binding.stack.windows):
-        raise Fallback(f"the cache is not an EncoderDecoderCache of two plain DynamicCaches ({type(cache).__name__})")
+        raise Fallback("the cache is not an EncoderDecoderCache of two plain DynamicCaches")
     stored = [] if cache is None else compat.cached_tensors(cache.cross_attention_cache)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (states, *stored)):
         raise Fallback("gradients are needed")

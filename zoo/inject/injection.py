@@ -144,7 +144,10 @@ class Injection:
 
 
 def _stack_of(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
-    return build_decoder(policy, backbone) if isinstance(policy, Seq2SeqPolicy) else build_stack(policy, backbone)
+    if not isinstance(policy, Seq2SeqPolicy):
+        return build_stack(policy, backbone)
+    seq2seq.require_own_helpers(backbone)
+    return build_decoder(policy, backbone)
 
 
 def _proven_backend(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops.Backend) -> ops.Backend:

@@ -1,4 +1,4 @@
-"""The probes of a decoder with cross-attention."""
+"""The checks of a decoder with cross-attention."""
 
 import functools
 from dataclasses import dataclass
@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from zoo import ops
 from zoo.containers import Stack
 from zoo.containers.parts import Context
+from zoo.errors import UnsupportedError
 from zoo.inject import verify
+from zoo.inject.origin import has_method_from
 from zoo.inject.swap import original_class
+from zoo.inject.watch import helper_methods
 from zoo.policies.seq2seq import Seq2SeqPolicy
 
 SOURCE_TOKENS, SOURCE_PADDING = 6, 2
@@ -37,6 +40,14 @@ class _PromptedStack(Stack):
     def context(self, cache: ops.CacheView, *args: Any, **kwargs: Any) -> Context:
         memory = self.remember(self.states[: cache.batch], self.mask[: cache.batch])
         return Context(cache, {}, memory=memory.view(cache.tokens))
+
+
+def require_own_helpers(backbone: nn.Module) -> None:
+    """The probe's few tokens would miss a position bias that was changed for long distances."""
+    for module in backbone.modules():
+        for name in helper_methods(type(module)):
+            if not has_method_from(module, name):
+                raise UnsupportedError(f"the {name} of {type(module).__name__} is not the architecture's own")
 
 
 def probe(policy: Any, backbone: nn.Module, stack: Stack, backend: ops.Backend) -> None:

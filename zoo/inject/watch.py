@@ -4,10 +4,11 @@ import inspect
 import sys
 from collections.abc import Iterable
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from zoo import compat
 from zoo.inject.swap import original_class
@@ -29,6 +30,7 @@ class Snapshot:
         # The architecture's own files, for functions such as apply_rotary_pos_emb.
         files = {cls.__module__ for cls in self._classes}
         self._dicts += [vars(sys.modules[name]) for name in files if name.startswith("transformers.models.")]
+        self._helpers = [(cls, name) for cls in self._classes for name in helper_methods(cls)]
         self._code = self._current_code(backbone)
         # Most are empty tables of hooks, which are far quicker to test than to compare.
         self._empty = [each for each in self._dicts if not each]
@@ -51,7 +53,7 @@ class Snapshot:
             return False
 
     def _current_code(self, backbone: nn.Module) -> list[object]:
-        forwards = [cls.forward for cls in self._classes]
+        forwards = [cls.forward for cls in self._classes] + [getattr(*helper, None) for helper in self._helpers]
         attention = self._is_from_transformers and compat.attention_function(self._config)
         return [*map(type, self._modules), *forwards, attention, find_patch(backbone, "")]
 
@@ -62,6 +64,14 @@ class Snapshot:
             return same_addresses and all(map(Tensor.is_set_to, parameters, self._views))
         except RuntimeError:  # a tensor without storage
             return False
+
+
+def helper_methods(cls: type) -> list[str]:
+    """Those that an architecture's layer defines for its `forward` to call, such as T5's `compute_bias`."""
+    if not cls.__module__.startswith("transformers.models.") or issubclass(cls, PreTrainedModel):
+        return []
+    kinds = FunctionType, staticmethod
+    return [name for name, value in vars(cls).items() if isinstance(value, kinds) and not name.startswith("__")]
 
 
 def find_obstacle(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
