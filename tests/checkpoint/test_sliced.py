@@ -25,6 +25,10 @@ def mixtral():
     return hf.MixtralForCausalLM(config)
 
 
+def fused_qkv():
+    return hf.NomicBertModel(hf.NomicBertConfig(**SMALL, num_attention_heads=2))
+
+
 def shard(model, world, shard_size=None, offload=False):
     policy = CPUOffloadPolicy(pin_memory=False) if offload else OffloadPolicy()
     blocks = [block for part in model.modules() if isinstance(part, torch.nn.ModuleList) for block in part]
@@ -95,6 +99,13 @@ def test_bin_files_load_as_in_transformers(shards, is_zip, tmp_path, monkeypatch
     monkeypatch.setattr("zoo.checkpoint.stored.MAPPED_BYTES", 100_000)
     save_bin(tiny("gpt2").half(), tmp_path, shards, is_zip)
     assert assert_loads_as_transformers(tmp_path).dtype == torch.float16
+
+
+def test_experts_are_stacked_as_in_transformers(tmp_path):
+    config = mixtral().config
+    config.num_local_experts = 11  # so that 10 has to sort after 2
+    hf.MixtralForCausalLM(config).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert_loads_as_transformers(tmp_path)
 
 
 def test_a_bin_file_runs_no_code(tmp_path):
@@ -192,7 +203,7 @@ def drop_a_tensor(folder):
         (lambda f: os.remove(f / "model.safetensors"), UnsupportedError, "no weight files"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "gptq"}), UnsupportedError, "quantized"),
         (lambda f: (f / "adapter_config.json").write_text("{}"), UnsupportedError, "adapter"),
-        (lambda f: mixtral().save_pretrained(f), UnsupportedError, "converts model.layers.0"),
+        (lambda f: fused_qkv().save_pretrained(f), UnsupportedError, "converts .*Wqkv"),
         (untie, UnsupportedError, "stored with different values"),
         (drop_a_tensor, LoadError, "lack 1 weights, such as transformer.h"),
         (lambda f: edit_config(f, vocab_size=99), LoadError, r"wte.weight has shape \(101, 48\).*\(99, 48\)"),

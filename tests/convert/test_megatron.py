@@ -1,4 +1,5 @@
 import copy
+import itertools
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 
 from tests.convert.samples.megatron import make
 from tests.models import assert_close
+from zoo.convert.conversion import convert
 from zoo.convert.megatron import open_megatron
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 
@@ -154,7 +156,7 @@ def test_the_users_config(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("num_experts", 4),
+        ("qk_layernorm", True),
         ("rotary_percent", 0.5),
         ("apply_layernorm_1p", True),
         ("window_size", (4, 0)),
@@ -165,6 +167,44 @@ def test_the_users_config(tmp_path, name):
 def test_other_maths_is_refused(tmp_path, name, value):
     with pytest.raises(UnsupportedError, match=f"model_optim_rng.pt .*{name}="):
         open_megatron(edited("llama-virtual", tmp_path, **{name: value}), None)
+
+
+def grouped_by_engine(state):
+    pattern = r"local_experts\.(\d)\.(linear_fc\d\.weight)"
+    state["model"] = {re.sub(pattern, r"\2\1", key): value for key, value in state["model"].items()}
+
+
+def grouped_in_one(state):
+    """GroupedMLP views each of its two weights as [experts, inputs, outputs]."""
+    for layer, (fc, shape) in itertools.product(range(2), {1: (16, -1), 2: (-1, 16)}.items()):
+        prefix = f"decoder.layers.{layer}.mlp.experts"
+        matrices = [state["model"].pop(f"{prefix}.local_experts.{i}.linear_fc{fc}.weight").T for i in range(2)]
+        state["model"][f"{prefix}.weight{fc}"] = torch.stack(matrices).reshape(shape)
+
+
+@pytest.mark.parametrize("edit", [grouped_by_engine, grouped_in_one])
+def test_grouped_experts_convert(tmp_path, edit):
+    convert(edited("mixtral", tmp_path, edit), tmp_path / "out")
+    model, expected = (
+        hf.MixtralForCausalLM.from_pretrained(tmp_path / "out"),
+        load_file(SAMPLES / "mixtral/expected.tensors"),
+    )
+    assert_close(model(expected["ids"]).logits, expected["logits"][..., :13])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"num_experts": [4], "swiglu": False, "add_bias_linear": True}, r"num_experts=\[4\] and biases or no SwiGLU"),
+        ({"moe_router_pre_softmax": True}, "moe_router_pre_softmax=True, but no qk_layernorm"),
+        ({"moe_router_score_function": "sigmoid"}, "moe_router_score_function="),
+        ({"moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn"),
+        ({"expert_tensor_parallel_size": 1}, "--ckpt-format torch_dist"),
+    ],
+)
+def test_other_mixtures_are_refused(tmp_path, args, message):
+    with pytest.raises(UnsupportedError, match=message):
+        open_megatron(edited("mixtral", tmp_path, **args), None)
 
 
 @pytest.mark.parametrize(

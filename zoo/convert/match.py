@@ -3,10 +3,12 @@
 import hashlib
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from zoo import compat
 from zoo.checkpoint.files import refuse_missing
+from zoo.compat.seq2seq import untie_head
 from zoo.convert.source import Source
 from zoo.errors import InputError
 from zoo.training.checkpoints.tensor_file import chunks, raw
@@ -18,6 +20,7 @@ ADVICE = "Pass --config with the config that these weights were saved for."
 
 def match(model: Any, source: Source, allows_spare: bool) -> tuple[dict[str, str], list[str]]:
     """The source's key for each name of the model, and the keys that are copied under their own names."""
+    untie_head(model, lambda *keys: all(key in source.shapes for key in keys) and _differ(source, keys))
     state, names = model.state_dict(keep_vars=True), compat.loaded_names(model, source.shapes)
     shapes = {key: state[name].shape for key, name in names.items() if name is not None}
     holders = defaultdict(list)
@@ -37,13 +40,17 @@ def match(model: Any, source: Source, allows_spare: bool) -> tuple[dict[str, str
         raise InputError(f"{type(model).__name__} has no place for {len(spare)} weights, such as {spare[0]}. {ADVICE}")
     refuse_missing(f"the source ({source.kind})", (name for name in lacking if not compat.may_be_missing(model, name)))
     for keys in holders.values():
-        if len({id(source.tensors[key]) for key in keys}) > 1 and len({_digest(source, key) for key in keys}) > 1:
+        if _differ(source, keys):
             raise InputError(
                 f"The config ties {' to '.join(keys)}, but their values differ. "
                 "Pass --config with a config whose tie_word_embeddings is false."
             )
     found = {name: holders[id(tensor)][0] for name, tensor in state.items() if id(tensor) in holders}
     return found, list(dict.fromkeys([*copied, *spare]))
+
+
+def _differ(source: Source, keys: Sequence[str]) -> bool:
+    return len({id(source.tensors[key]) for key in keys}) > 1 and len({_digest(source, key) for key in keys}) > 1
 
 
 def _digest(source: Source, key: str) -> bytes:

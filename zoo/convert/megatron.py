@@ -1,4 +1,4 @@
-"""Reads a Megatron-LM GPT checkpoint as transformers' GPT-2 or LLaMA."""
+"""Reads a Megatron-LM GPT checkpoint as transformers' GPT-2, LLaMA, Mixtral or Qwen3-MoE."""
 
 from collections.abc import Callable
 from functools import partial
@@ -43,6 +43,13 @@ def _joined(pieces: list[Piece], axis: int) -> Tensor:
     return pieces[0].read() if len(pieces) == 1 else torch.cat([piece.read() for piece in pieces], axis)
 
 
+def _gates_first(pieces: list[Piece]) -> Tensor:
+    """Of a stack of experts, as `_half` has it for one MLP."""
+    if len(pieces) == 1:
+        return pieces[0].read()
+    return torch.cat([piece.read().unflatten(1, (2, -1)) for piece in pieces], 2).flatten(1, 2)
+
+
 def _half(pieces: list[Piece], which: int) -> Tensor:
     """Each rank holds its rows of the gate, and then its rows of the up projection."""
     return torch.cat([piece.read().chunk(2)[which] for piece in pieces])
@@ -61,7 +68,7 @@ class _Merger:
             raise InputError(f"--config has vocab_size={config.vocab_size}, but {saved.file} {self.rows}. Correct it.")
         self.hidden, self.heads = config.hidden_size, config.num_attention_heads
         self.groups = getattr(config, "num_key_value_heads", self.heads)
-        self.head_size = getattr(config, "head_dim", self.hidden // self.heads)
+        self.head_size = getattr(config, "head_dim", None) or self.hidden // self.heads
         if saved.version not in (0, 1, 2, 3) or (saved.version < 2 and self.groups != self.heads):
             raise UnsupportedError(
                 f"{saved.file} has checkpoint_version={saved.version}, whose QKV layout is unknown for this model. "
@@ -155,7 +162,7 @@ class _Merger:
             self.copy(f"{name}.bias", f"{target}.bias", (hidden,))
 
     def llama(self) -> None:
-        config, hidden, width = self.config, self.hidden, self.config.intermediate_size
+        config, hidden, has_bias = self.config, self.hidden, getattr(self.config, "attention_bias", False)
         rows = {"q": self.heads * self.head_size, "k": self.groups * self.head_size, "v": self.groups * self.head_size}
         self.vocabulary("word_embeddings", "model.embed_tokens")
         for index in range(config.num_hidden_layers):
@@ -163,9 +170,37 @@ class _Merger:
             self.copy(f"{layer}.attn_norm.weight", f"{target}.input_layernorm.weight", (hidden,))
             self.copy(f"{layer}.mlp_norm.weight", f"{target}.post_attention_layernorm.weight", (hidden,))
             parts = {f"{target}.self_attn.{x}_proj": (rows[x], partial(self.qkv, which=x)) for x in "qkv"}
-            self.linear(f"{layer}.qkv", (sum(rows.values()), hidden), 0, parts, config.attention_bias)
-            self.plain(f"{layer}.attn_out", f"{target}.self_attn.o_proj", (hidden, rows["q"]), 1, config.attention_bias)
-            parts = {f"{target}.mlp.{x}_proj": (width, partial(_half, which=i)) for i, x in enumerate(("gate", "up"))}
-            self.linear(f"{layer}.mlp_in", (2 * width, hidden), 0, parts, config.mlp_bias)
-            self.plain(f"{layer}.mlp_out", f"{target}.mlp.down_proj", (hidden, width), 1, config.mlp_bias)
+            self.linear(f"{layer}.qkv", (sum(rows.values()), hidden), 0, parts, has_bias)
+            self.plain(f"{layer}.attn_out", f"{target}.self_attn.o_proj", (hidden, rows["q"]), 1, has_bias)
+            is_sparse = config.model_type == "mixtral"
+            if config.model_type == "qwen3_moe":
+                is_sparse = index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+                for x in "qk":
+                    self.head_norm(f"{layer}.{x}_norm.weight", f"{target}.self_attn.{x}_norm.weight")
+            (self.experts if is_sparse else self.gated_mlp)(layer, f"{target}.mlp")
         self.copy("final_norm.weight", "model.norm.weight", (hidden,))
+
+    def head_norm(self, name: str, target: str) -> None:
+        (piece,), size = self.take(name, (self.head_size,), None), self.head_size
+        pair = 2 if self.saved.args.get("rotary_interleaved") else 1
+        self.add(target, (size,), lambda: rearrange(piece.read(), "(d pair) -> (pair d)", pair=pair).contiguous())
+
+    def gated_mlp(self, layer: str, target: str) -> None:
+        hidden, width, has_bias = self.hidden, self.config.intermediate_size, getattr(self.config, "mlp_bias", False)
+        parts = {f"{target}.{x}_proj": (width, partial(_half, which=i)) for i, x in enumerate(("gate", "up"))}
+        self.linear(f"{layer}.mlp_in", (2 * width, hidden), 0, parts, has_bias)
+        self.plain(f"{layer}.mlp_out", f"{target}.down_proj", (hidden, width), 1, has_bias)
+
+    def experts(self, layer: str, target: str) -> None:
+        count, width = (
+            self.config.num_experts,
+            getattr(self.config, "moe_intermediate_size", self.config.intermediate_size),
+        )
+        up, down = (count, 2 * width, self.hidden), (count, self.hidden, width)
+        self.copy(f"{layer}.router.weight", f"{target}.gate.weight", (count, self.hidden))
+        self.add(
+            f"{target}.experts.gate_up_proj", up, partial(_gates_first, self.take(f"{layer}.experts_in.weight", up, 1))
+        )
+        self.add(
+            f"{target}.experts.down_proj", down, partial(_joined, self.take(f"{layer}.experts_out.weight", down, 2), 2)
+        )

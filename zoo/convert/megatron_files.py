@@ -1,5 +1,6 @@
 """Finds each tensor's pieces in the two formats that Megatron-LM saves, and gives them one set of names."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -25,7 +26,17 @@ RENAMES = {
     r"mlp\.(dense_h_to_4h|linear_fc1)\.": "mlp_in.",
     r"mlp\.(dense_4h_to_h|linear_fc2)\.": "mlp_out.",
     r"^final_layernorm\.": "final_norm.",
+    r"self_attention\.([qk])_layernorm\.": r"\1_norm.",
+    r"mlp\.router\.": "router.",
+    r"mlp\.experts\.experts\.linear_fc1\.": "experts_in.",
+    r"mlp\.experts\.experts\.linear_fc2\.": "experts_out.",
 }
+# An expert's matrix in a list of MLPs and in Transformer Engine's grouped layers, and all of a GroupedMLP's in one.
+EXPERT_LAYOUTS = (
+    r"(?P<mlp>.*mlp\.)experts\.local_experts\.(?P<index>\d+)\.linear_fc(?P<fc>[12])\.weight",
+    r"(?P<mlp>.*mlp\.)experts\.linear_fc(?P<fc>[12])\.weight(?P<index>\d+)",
+    r"(?P<mlp>.*mlp\.)experts\.weight(?P<fc>[12])(?P<index>)",
+)
 NOT_WEIGHTS = re.compile(r"_extra_state|inv_freq$|^word_embeddings_for_head|^(chained_\d+\.)?optimizer|^rng_state")
 
 
@@ -66,21 +77,26 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def read_ranks(folder: Path) -> Saved:
-    """The `torch` format: a file for each tensor rank and pipeline stage."""
+    """The `torch` format: a file for each tensor rank, pipeline stage and expert rank."""
     names = sorted(path.name for path in folder.iterdir() if re.fullmatch(r"mp_rank_\d+(_\d+)*", path.name))
     first = folder / names[0] / "model_optim_rng.pt"
     head = load(first)
     args, places = _args(head), [[*map(int, name.split("_")[2:]), 0] for name in names]
-    if args.get("expert_model_parallel_size", 1) != 1:
-        raise UnsupportedError(f"{first} holds a mixture of experts. Export it with Megatron's own tools.")
+    ep = args.get("expert_model_parallel_size") or 1
     tp = args.get("tensor_model_parallel_size") or args.get("model_parallel_size") or 1 + max(p[0] for p in places)
     pp = args.get("pipeline_model_parallel_size") or 1 + max(place[1] for place in places)
-    if len(names) > tp * pp:
-        raise CheckpointError(f"{folder} has {len(names)} mp_rank folders for {tp * pp} ranks. Remove other runs'.")
-    chunks: dict[tuple[int, int], list[dict[str, Stored]]] = defaultdict(list)
-    for stage in range(pp):
-        for rank in range(tp):
-            file = folder / (f"mp_rank_{rank:02}" + f"_{stage:03}" * (pp > 1)) / first.name
+    if len(names) > (count := tp * pp * ep):
+        raise CheckpointError(f"{folder} has {len(names)} mp_rank folders for {count} ranks. Remove other runs'.")
+    if args.get("num_experts") and args.get("expert_tensor_parallel_size") not in (None, tp):
+        raise UnsupportedError(
+            f"{first} splits its experts over other tensor ranks than the rest. "
+            "Have Megatron save it again with --ckpt-format torch_dist."
+        )
+    chunks: dict[tuple[int, int], list[dict[str, Piece]]] = defaultdict(list)
+    for stage, rank in itertools.product(range(pp), range(tp)):
+        by_chunk = defaultdict(list)
+        for part in range(ep):
+            file = folder / (f"mp_rank_{rank:02}" + f"_{stage:03}" * (pp > 1) + f"_{part:03}" * (ep > 1)) / first.name
             with understood(file):
                 state = head if file == first else load(file)
                 if state.get("iteration") != head.get("iteration"):
@@ -88,7 +104,9 @@ def read_ranks(folder: Path) -> Saved:
                 if not (keys := [key for key in state if re.fullmatch(r"model\d*", key)]):
                     raise ValueError("it holds no model")
                 for key in keys:
-                    chunks[int(key[5:] or 0), stage].append(dict(_flatten(state[key])))
+                    by_chunk[int(key[5:] or 0)].append(dict(_flatten(state[key])))
+        for chunk, states in by_chunk.items():
+            chunks[chunk, stage].append(_join_expert_ranks(folder, states))
     pieces: dict[str, list[Piece]] = {}
     layers = 0
     for (_, stage), ranks in sorted(chunks.items()):  # a token passes every stage once for each virtual stage
@@ -99,11 +117,44 @@ def read_ranks(folder: Path) -> Saved:
             name = _rename(key)
             if found := re.match(r"layers\.(\d+)\.(.*)", name):
                 name = f"layers.{layers + numbers.index(int(found[1]))}.{found[2]}"
-            pieces.setdefault(name, [Piece(rank[key].shape, rank[key].dtype, rank[key].read) for rank in ranks])
+            pieces.setdefault(name, [rank[key] for rank in ranks])
         layers += len(numbers)
     is_core = not any("language_model." in key for ranks in chunks.values() for key in ranks[0])
     version = head.get("checkpoint_version", 3 if is_core else 0)
-    return Saved(first, args, version, is_core, f"tensor split {tp}, pipeline split {pp}", pieces)
+    split = f"tensor split {tp}, pipeline split {pp}" + f", expert split {ep}" * (ep > 1)
+    return Saved(first, args, version, is_core, split, pieces)
+
+
+def _join_expert_ranks(folder: Path, states: list[dict[str, Stored]]) -> dict[str, Piece]:
+    """The first one's tensors, with the experts of all stacked as `torch_dist` has them."""
+    if any(state.keys() != states[0].keys() for state in states):
+        raise ValueError("the expert ranks hold different tensors")
+    pieces, stacks = {}, defaultdict[tuple[str, str], dict[int, str]](dict)
+    for key, tensor in states[0].items():
+        if found := next(filter(None, (re.fullmatch(layout, key) for layout in EXPERT_LAYOUTS)), None):
+            stacks[found["mlp"], found["fc"]][int(found["index"] or -1)] = key
+        else:
+            pieces[key] = Piece(tensor.shape, tensor.dtype, tensor.read)
+    for (mlp, fc), keys in stacks.items():
+        parts = [state[keys[index]] for state in states for index in sorted(keys)]
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError(f"the experts of {mlp[:-1]} differ in shape")
+        shape, is_grouped = (len(parts), *parts[0].shape), -1 in keys
+        if is_grouped:
+            count, hidden = states[0][f"{mlp}router.weight"].shape
+            features = len(parts) * parts[0].numel // (count * hidden)
+            shape = (count, features, hidden) if fc == "1" else (count, hidden, features)
+        read = partial(_stack, folder, shape, parts, is_grouped)
+        pieces[f"{mlp}experts.experts.linear_fc{fc}.weight"] = Piece(shape, parts[0].dtype, read)
+    return pieces
+
+
+def _stack(folder: Path, shape: tuple[int, ...], parts: list[Stored], is_transposed: bool) -> Tensor:
+    with understood(folder):
+        whole = torch.empty(shape, dtype=parts[0].dtype)
+        for target, part in zip((whole.mT if is_transposed else whole).chunk(len(parts)), parts, strict=True):
+            target.copy_(part.read().reshape(target.shape))
+        return whole
 
 
 def read_distributed(folder: Path) -> Saved:

@@ -16,12 +16,13 @@ from torch.utils._pytree import tree_map_only
 
 from zoo import ops
 from zoo.cache import KVCache
-from zoo.compat.experts import eagerly
+from zoo.compat.experts import are_plain, eagerly
 from zoo.containers import Stack
 from zoo.containers.parts import Context, Mixture, collecting_scores
 from zoo.errors import UnsupportedError
 from zoo.inject.swap import original_class
 from zoo.ops.reference.attention import capped
+from zoo.ops.reference.experts import route
 from zoo.policies import DecoderPolicy
 
 BATCH, TOKENS, PADDING = 2, 10, 3
@@ -64,7 +65,8 @@ def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops
 
 def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> str | None:
     ids, mask, positions, extra = _inputs(policy, backbone, stack)
-    calls, last_hidden = _run_original(backbone, policy.blocks, input_ids=ids, attention_mask=mask.long(), **extra)
+    with _noting_choices(backbone) as choices:
+        calls, last_hidden = _run_original(backbone, policy.blocks, input_ids=ids, attention_mask=mask.long(), **extra)
     if [call.module for call in calls] != list(attrgetter(policy.blocks)(backbone)):
         return "order of blocks"
     real = mask.flatten()
@@ -97,6 +99,8 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         theirs, start = compared(call.output), compared(x)
         clear = None
         if isinstance(block.mlp, Mixture):
+            if not _routes_alike(block.mlp, *(tensor[real] for tensor in choices.pop(0))):
+                return f"router of {policy.blocks}.{index}"
             clear = is_clear_choice(compared(scores[0].unflatten(0, mask.shape)), block.mlp.experts.top_k, dtype)
         if _distance(ours, theirs, start, dtype, clear) <= 1:
             continue
@@ -122,10 +126,36 @@ def _sampler_difference(backend: ops.Backend, device: torch.device) -> str | Non
     return None if picks[:2] == picks[2:] else "sampler"
 
 
+@contextmanager
+def _noting_choices(backbone: nn.Module) -> Iterator[list[tuple[Tensor, ...]]]:
+    """What each mixture's experts are given: the rows, their choices, and the shares of those."""
+    noted: list[tuple[Tensor, ...]] = []
+    with ExitStack() as hooks:
+        for experts in filter(are_plain, backbone.modules()):
+            hooks.enter_context(own_hook(experts, lambda _, args, kwargs, __: noted.append((*args, *kwargs.values()))))
+        yield noted
+
+
+def _routes_alike(mixture: Mixture, x: Tensor, choices: Tensor, shares: Tensor) -> bool:
+    """Goes by how the chosen experts score and not by which they are, so that near ties do not matter."""
+    scores = ops.linear(x.float(), mixture.router)
+    own_shares, own_choices = route(scores, mixture.experts.top_k, mixture.experts.normalizes)
+    if choices.shape != own_choices.shape:
+        return False
+    ranked, order = scores.gather(1, choices).sort(descending=True)
+    slack, eps = _rounding(scores, x.dtype)[:, None], torch.finfo(x.dtype).eps
+    has_same_shares = (shares.gather(1, order) - own_shares).abs() <= (slack + eps) * own_shares + FLOAT32_TOLERANCE
+    return bool((has_same_shares & (scores.gather(1, own_choices) - ranked <= slack)).all())
+
+
+def _rounding(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    return max(4 * torch.finfo(dtype).eps, LEAST_LEAD) * scores.abs().amax(1)
+
+
 def is_clear_choice(scores: Tensor, top_k: int, dtype: torch.dtype) -> Tensor:
     """For each row, whether its chosen experts lead the others by more than rounding could change."""
     ranked = nn.functional.pad(scores.sort(descending=True).values, (0, 1), value=-torch.inf)
-    return ranked[:, top_k - 1] - ranked[:, top_k] > max(4 * torch.finfo(dtype).eps, LEAST_LEAD) * scores.abs().amax(1)
+    return ranked[:, top_k - 1] - ranked[:, top_k] > _rounding(scores, dtype)
 
 
 def _distance(

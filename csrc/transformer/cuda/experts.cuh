@@ -30,7 +30,7 @@ ZOO_DEVICE void multiply_group(const ExpertsArgs& args, int group, int first_row
     ZOO_UNROLL
     for (int r = 0; r < ROWS; r++) {
       const float first = warp_sum(totals[r][0]), second = warp_sum(totals[r][1]);
-      if (slots[r] >= 0 && lane_index() == r) finish(slots[r], first, second);
+      if (slots[r] >= 0 && lane_index() == 0) finish(slots[r], first, second);
     }
   }
 }
