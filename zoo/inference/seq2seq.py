@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from zoo import compat, ops
 from zoo.cache import KVCache, Memory
 from zoo.compat import seq2seq
+from zoo.containers.parts import MLP
 from zoo.errors import InputError
 from zoo.inference.request import Request, given_arguments, parameter_names, read_mask, read_request
 from zoo.inference.step import borrow_step
@@ -115,5 +116,8 @@ def _run_eagerly(binding: Binding, request: Request, cache: KVCache, memory: Mem
         x = stack.forward(request.inputs, request.positions, context, trace if request.hidden_states else None)
         last = stack.hidden_state(x)
     # After an MLP that ends in float32, so does the original's residual.
-    dtypes = [stack.layout.dtype, *(block.mlp.down.weight.dtype for block in stack.blocks)]
+    dtypes = [
+        stack.layout.dtype,
+        *(block.mlp.down.weight.dtype for block in stack.blocks if isinstance(block.mlp, MLP)),
+    ]
     return [*(state.to(dtype) for state, dtype in zip(trace, dtypes, strict=False)), last]
