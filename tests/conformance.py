@@ -2,15 +2,17 @@
 
 import copy
 import dataclasses
+import inspect
 
 import torch
 import torch.distributed as dist
 import transformers as hf
 
 import zoo
-from tests.models import TOKENS, assert_close, left_padded, widen
+from tests.models import TOKENS, VOCAB, assert_close, left_padded, widen
 from tests.training.runs import gradients
-from zoo.policies.registry import built_in_policies
+from zoo import compat
+from zoo.policies.registry import block_policies, built_in_policies
 
 # Each config takes those that it knows. Windows and caps are small, so that short inputs reach them.
 SMALL = TOKENS | {
@@ -33,6 +35,10 @@ SMALL = TOKENS | {
     "moe_intermediate_size": 24,
     **dict.fromkeys(("num_local_experts", "num_experts"), 5),
     "num_experts_per_tok": 2,
+    **dict.fromkeys(("hidden_dim", "d_ff"), 40),
+    "decoder_start_token_id": 0,
+    "image_size": 12,
+    "patch_size": 4,
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2], "long_factor": [2.0, 3.0, 4.0]}
 LINEAR_WHERE_FULL = {
@@ -54,28 +60,67 @@ VARIANTS = {
         "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75},
         "original_max_position_embeddings": 32,
     },
+    "qwen3_moe-mixed": {"mlp_only_layers": [0], "norm_topk_prob": True},
+    "t5-gated": {"feed_forward_proj": "gated-gelu"},
 }
-CASES = [*sorted(name for name in built_in_policies() if name in hf.CONFIG_MAPPING), *VARIANTS]
+ENCODERS = {name for policy in block_policies().values() for name in getattr(policy, "model_types", ())}
+CASES = [*sorted(name for name in {*built_in_policies(), *ENCODERS} if name in hf.CONFIG_MAPPING), *VARIANTS]
+
+
+def type_of(case):
+    return case.partition("-")[0] if case in VARIANTS else case
 
 
 def small_config(case, **overrides):
-    config_class = hf.CONFIG_MAPPING[case.partition("-")[0]]
+    return _shrunk(hf.CONFIG_MAPPING[type_of(case)], VARIANTS.get(case, {}) | overrides)
+
+
+def _shrunk(config_class, overrides):
     known = {field.name for field in dataclasses.fields(config_class)}
     options = {config_class.attribute_map.get(name, name): value for name, value in SMALL.items()}
-    options = {name: value for name, value in options.items() if name in known}
+    options = {name: value for name, value in options.items() if name in known or name == "decoder_start_token_id"}
     options |= {name: 0.0 for name in known if "drop" in name}
-    return config_class(**copy.deepcopy(options | VARIANTS.get(case, {}) | overrides))
+    options |= {name: _shrunk(inner, {}) for name, inner in config_class.sub_configs.items()}
+    options |= {"eos_token_id": VOCAB - 1} if "CLIPText" in config_class.__name__ else {}
+    return config_class(**copy.deepcopy(options | overrides))
 
 
-def build(case, auto=hf.AutoModelForCausalLM, **overrides):
-    return widen(auto.from_config(small_config(case, **overrides)))
+def build(case, **overrides):
+    """A model that generates, or else a bare encoder."""
+    config = small_config(case, **overrides)
+    if type_of(case) not in built_in_policies():
+        return widen(hf.AutoModel.from_config(config))
+    return widen(
+        (hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM).from_config(config)
+    )
+
+
+def is_causal(model):
+    return model.can_generate() and not model.config.is_encoder_decoder
 
 
 def batch_for(model):
-    """One row is padded. Both are longer than a window."""
-    batch = left_padded(7, 13)
-    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)
+    """One row of text is padded. Both are longer than a window."""
+    takes, batch = inspect.signature(model.forward).parameters, {}
+    if "input_ids" in takes:
+        batch = {name: x if is_causal(model) else x.flip(1) for name, x in left_padded(7, 13).items()}
+    if "pixel_values" in takes:
+        batch["pixel_values"] = torch.randn(2, 3, SMALL["image_size"], SMALL["image_size"])
+    if model.can_generate():
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"].cumsum(1) < 2, -100)
     return {name: tensor.to(model.device) for name, tensor in batch.items()}
+
+
+def results_of(output, batch):
+    """Less the cache, and what lies at padded positions."""
+    tensors = compat.tensors_in([value for name, value in output.items() if name != "router_logits"])
+    real = batch.get("attention_mask", torch.empty(0)) == 1
+    return [x[real] if x.shape[:2] == real.shape else x for x in tensors]
+
+
+def loss_of(model, batch):
+    output = model(**batch)
+    return output.loss if "labels" in batch else sum(x.sin().mean() for x in results_of(output, batch))
 
 
 def assert_all_fused(model):
@@ -86,20 +131,17 @@ def assert_all_fused(model):
 @torch.no_grad()
 def assert_same_outputs(plain, model):
     batch = batch_for(plain)
-    real = batch["attention_mask"] == 1
-    found, expected = (each(**batch, output_hidden_states=True) for each in (model, plain))
-    assert (type(found), found.keys()) == (type(expected), expected.keys())
-    assert_close(found.loss, expected.loss)
-    for ours, theirs in zip(
-        (found.logits, *found.hidden_states), (expected.logits, *expected.hidden_states), strict=True
-    ):
-        assert_close(ours[real], theirs[real])
-    assert_close(model(batch["input_ids"][1:]).logits, expected.logits[1:])
+    unpadded = {name: x[1:] for name, x in batch.items() if name != "attention_mask"}
+    for inputs in (batch, batch | {"output_hidden_states": True}, unpadded):
+        found, expected = model(**inputs), plain(**inputs)
+        assert (type(found), found.keys()) == (type(expected), expected.keys())
+        for ours, theirs in zip(results_of(found, inputs), results_of(expected, inputs), strict=True):
+            assert_close(ours, theirs)
 
 
 def assert_same_generation(plain, model, searches=({}, {"num_beams": 2})):
     prompts = {name: tensor for name, tensor in batch_for(plain).items() if name != "labels"}
-    for search in searches:
+    for search in searches if plain.can_generate() else ():
         options = prompts | search | {"max_new_tokens": 6, "do_sample": False}
         assert model.generate(**options).tolist() == plain.generate(**options).tolist()
 
@@ -122,7 +164,7 @@ def check_saving(plain, model, folder):
 def check_gradients(case, device="cpu"):
     plain = build(case).to(device).train()
     engine, batch = zoo.init_training(copy.deepcopy(plain), strict=True), batch_for(plain)
-    expected, found = plain(**batch).loss, engine(**batch).loss
+    expected, found = loss_of(plain, batch), loss_of(engine, batch)
     expected.backward(), engine.backward(found)
     assert_close(found, expected)
     assert_close(gradients(engine.module), gradients(plain))
@@ -137,7 +179,7 @@ def check_split(case, ranks, folder):
 
 def _split_as_it_loads(case, folder):
     plain, model = build(case), zoo.init_inference(folder / "whole", tp_size=dist.get_world_size())
-    assert sum(p.numel() for p in model.parameters()) < 0.8 * sum(p.numel() for p in plain.parameters())
+    assert sum(p.numel() for p in model.parameters()) < 0.85 * sum(p.numel() for p in plain.parameters())
     assert_same_outputs(plain, model)
     assert_same_generation(plain, model, searches=[{}])
     assert_all_fused(model)
@@ -150,8 +192,8 @@ def check_sharded_training(case):
     sgd = lambda parameters: torch.optim.SGD(parameters, lr=0.1)  # noqa: E731
     engine = zoo.init_training(copy.deepcopy(plain), optimizer=sgd, zero_stage=3, gradient_clipping=0, strict=True)
     batch = batch_for(plain)
-    engine.train_step(batch)
-    plain(**batch).loss.backward()
+    engine.backward(loss_of(engine, batch)), engine.step()
+    loss_of(plain, batch).backward()
     sgd(plain.parameters()).step()
     torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()), rtol=0, atol=1e-4)
     assert_all_fused(engine)

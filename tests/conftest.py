@@ -16,7 +16,7 @@ settings.register_profile(
 )
 settings.load_profile("zoo")
 pytest.register_assert_rewrite(
-    *("tests.diffusion", "tests.models", "tests.training.runs"),
+    *("tests.conformance", "tests.diffusion", "tests.encoders", "tests.models", "tests.seq2seq", "tests.training.runs"),
     *("tests.ops.diffusion_cases", "tests.ops.kernel_cases", "tests.ops.training_cases"),
 )
 transformers.logging.disable_progress_bar()

@@ -34,6 +34,12 @@ def cuda(on_gpu, builder, monkeypatch):
 
 
 @pytest.fixture
+def tells_of_captures(monkeypatch, on_gpu):
+    if not on_gpu:  # transformers asks, and then does not read the mask
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: torch._C._len_torch_dispatch_stack() > 0)
+
+
+@pytest.fixture
 def kernels(cuda):
     return CudaKernels(cuda)
 

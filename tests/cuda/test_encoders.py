@@ -11,11 +11,7 @@ from tests.encoders import ENCODERS, TOKENS, assert_fused, assert_same, inputs_f
 from tests.models import assert_close
 from tests.policies.test_encoders import gradients
 
-
-@pytest.fixture(autouse=True)
-def tells_of_captures(monkeypatch, on_gpu):
-    if not on_gpu:  # transformers asks, and then does not read the mask
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: torch._C._len_torch_dispatch_stack() > 0)
+pytestmark = pytest.mark.usefixtures("tells_of_captures")
 
 
 def on(device, inputs):

@@ -43,9 +43,10 @@ def test_three_ranks_and_zero(case, ranks, tmp_path):
 @pytest.mark.slow
 @each_case
 def test_every_back_end_and_dtype(case, target):
-    assert zoo.report(conformance.check_inference(case)[1]).backend == target
+    _, model = conformance.check_inference(case)
+    assert zoo.report(model).backend == target
     conformance.check_gradients(case)
-    for dtype in HALVES:
+    for dtype in HALVES if conformance.is_causal(model) else ():
         check_half_precision(conformance.build(case), dtype, prompt(12, 15), prefix=10)
 
 

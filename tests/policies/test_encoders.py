@@ -10,7 +10,6 @@ from tests.models import HALVES, TEXT, assert_close, assert_fell_back
 from tests.test_examples import run_python
 from zoo.containers.blocks.encoder import Expansion
 from zoo.errors import InputError, UnsupportedError, ZooWarning
-from zoo.inject.blocks.padding import note_holder
 from zoo.policies.registry import block_policies
 
 slow = pytest.mark.slow
@@ -346,7 +345,7 @@ def test_sentence_transformers(rows):
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     expected = model.encode(SENTENCES, convert_to_tensor=True)
-    note_holder(zoo.init_inference(model, strict=True))
+    zoo.init_inference(model, strict=True)
     assert_close(model.encode(SENTENCES, convert_to_tensor=True), expected)
     assert rows[-1] == sum(map(len, model.tokenizer(SENTENCES).input_ids))
     assert_fused(model)

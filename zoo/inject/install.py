@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from zoo import compat, ops
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
 from zoo.inject.blocks.entry import forget_recordings
+from zoo.inject.blocks.padding import note_holder
 from zoo.inject.blocks.plan import BlockPlan, conv_weights
 from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
@@ -95,6 +96,7 @@ class _Prepared:
         for plan in self.plans:
             plan.install()
         vars(model)[RECORD] = self.record
+        note_holder(model)
 
 
 def inject(
