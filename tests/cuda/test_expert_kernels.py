@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import conformance
 from tests.cuda.test_compiler import CARDS, check_compiled, disassemble
 from tests.models import fuse, prompt
 from tests.ops.test_experts import check_experts, check_odd_scores
+from tests.policies.test_experts import build
 from zoo import ops
 from zoo.ops.cuda import CudaBackend, compiler
 
@@ -38,7 +38,7 @@ def test_nan_infinite_and_equal_scores(in_every_order):
 
 @slow
 def test_a_large_batch_routes_inside_the_graph(cuda, executor):
-    plain = conformance.build("mixtral", num_hidden_layers=1, num_local_experts=2)
+    plain = build("mixtral", num_hidden_layers=1, num_experts=2)
     model, ids = fuse(plain), prompt(17, 2)
     assert torch.equal(*(each.generate(ids, max_new_tokens=3) for each in (model, plain)))
     names = [launch.kernel.name for launch in executor.graphs[-1]]

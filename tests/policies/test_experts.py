@@ -10,8 +10,8 @@ import transformers as hf
 
 import zoo
 from tests import conformance
-from tests.conformance import assert_all_fused, batch_for, build
-from tests.models import assert_close, assert_fell_back, fuse, prompt
+from tests.conformance import assert_all_fused, batch_for
+from tests.models import HALVES, TOKENS, assert_close, assert_fell_back, fuse, prompt, widen
 from tests.training.runs import gradients
 from zoo import ops
 from zoo.containers.training import TrainingMixture
@@ -23,6 +23,22 @@ from zoo.policies.reader import Reader
 
 MIXED = {"mlp_only_layers": [0], "norm_topk_prob": True}
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+
+
+def config_for(model_type, **overrides):
+    sizes = {
+        "hidden_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 8,
+    }
+    sizes |= {"intermediate_size": 40, "moe_intermediate_size": 24, "num_experts": 5, "num_experts_per_tok": 2}
+    return hf.AutoConfig.for_model(model_type, **TOKENS | sizes | overrides)
+
+
+def build(model_type, **overrides):
+    return widen(hf.AutoModelForCausalLM.from_config(config_for(model_type, **overrides)))
 
 
 def assert_same_routing(found, expected, batch):
@@ -124,11 +140,37 @@ def test_the_other_stages_and_adapters_on_sharded_experts(ranks):
     ranks(2).run(train_on_other_experts, [2], ALL_PARAMETERS)
 
 
+def train_from(folder):
+    plain, engine = build("mixtral"), zoo.init_training(folder, zero_stage=3, strict=True)
+    torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()), rtol=0, atol=0)
+    batch = batch_for(plain)
+    assert engine.train_step(batch).loss == pytest.approx(plain(**batch).loss.item(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_training_loads_its_own_experts(ranks, tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    ranks(2).run(train_from, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_half_precision_gradients(dtype):
+    """Every expert is chosen, so that no near tie decides the error."""
+    exact = build("mixtral", num_experts_per_tok=5, **BALANCED).train()
+    plain, engine = copy.deepcopy(exact).to(dtype), zoo.init_training(copy.deepcopy(exact), dtype=dtype, strict=True)
+    batch = batch_for(exact)
+    for each in (exact, plain, engine):
+        each(**batch).loss.backward()
+    ours, theirs = (torch.dist(gradients(each).float(), gradients(exact)) for each in (engine.module, plain))
+    assert ours <= 1.5 * theirs
+    assert_all_fused(engine)
+
+
 def many_experts(seed):
     """Qwen3-30B-A3B's router and transformers' own initialization: in half precision many choices are near ties."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "moe_intermediate_size": 16, "num_experts": 128, "num_experts_per_tok": 8}
-    config = conformance.small_config("qwen3_moe", **sizes, head_dim=16, initializer_range=0.1, norm_topk_prob=True)
+    config = config_for("qwen3_moe", **sizes, initializer_range=0.1, norm_topk_prob=True)
     return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 

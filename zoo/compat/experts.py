@@ -49,16 +49,16 @@ def stacked_keys(model: Any, keys: Iterable[str]) -> dict[str, list[list[str]]]:
     renamings = [found for found in transforms if isinstance(found, loading.WeightRenaming)]
     converters = [found for found in transforms if isinstance(found, loading.WeightConverter)]
     stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
-    patterns = {
-        pattern: converter.source_patterns
-        for converter in converters
-        if [(type(step), getattr(step, "dim", None)) for step in converter.operations] in ([stack], [stack, join])
-        for pattern in converter.source_patterns
-    }
+    patterns, others = dict[Any, list[str]](), set()
+    for converter in converters:
+        if [(type(step), getattr(step, "dim", None)) for step in converter.operations] in ([stack], [stack, join]):
+            patterns |= dict.fromkeys(converter.source_patterns, converter.source_patterns)
+        else:
+            others.update(converter.source_patterns)
     state, found = model.state_dict(), defaultdict[str, list[list[str]]](list)
     for key in sorted(keys, key=loading.dot_natural_key) if patterns else ():
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if pattern in patterns and name in state and state[name].ndim == 3:
+        if pattern in patterns and pattern not in others and name in state and state[name].ndim == 3:
             found[name] = found[name] or [[] for _ in patterns[pattern]]
             found[name][patterns[pattern].index(pattern)].append(key)
     return dict(found)
