@@ -8,6 +8,7 @@ from tests.models import assert_close
 from tests.seq2seq import assert_fused, check_gradients, check_inference, labelled, pair, source, tiny
 
 
+@pytest.mark.usefixtures("tells_of_captures")
 @pytest.mark.parametrize("variant", ["flan", pytest.param("t5", marks=pytest.mark.slow)])
 def test_inference(cuda, variant):
     plain, model = pair(variant, device=cuda.gpu.device)

@@ -81,13 +81,18 @@ def test_arguments_of_generate(models):
         inputs | {"decoder_input_ids": start, "decoder_attention_mask": holes, "no_repeat_ngram_size": 2},
         inputs | {"eos_token_id": stop, "repetition_penalty": 1.3},
         inputs | {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
-        source(9) | {"assistant_model": tiny("t5")},
         inputs | {"use_cache": False, "max_new_tokens": 3},
     ):
         assert_same_tokens(plain, model, **options)
     options = inputs | {"max_new_tokens": 3, "return_dict_in_generate": True, "output_scores": True}
     for more in ({}, {"output_hidden_states": True}):
         assert_same(model.generate(**options | more), plain.generate(**options | more))
+    assert_fused(model)
+
+
+def test_assisted_decoding():
+    plain, model = pair("t5")
+    assert_same_tokens(plain, model, **source(9), assistant_model=pair("t5", d_ff=20)[1])
     assert_fused(model)
 
 
