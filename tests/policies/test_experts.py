@@ -106,7 +106,7 @@ ALL_PARAMETERS = ["mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.do
 @pytest.mark.parametrize("parameters", [None, ALL_PARAMETERS])
 def test_lora(parameters):
     plain = with_lora(build("mixtral", **BALANCED), parameters)
-    engine, batch = zoo.init_training(copy.deepcopy(plain), strict=True), batch_for(plain)
+    engine, batch = zoo.init_training(copy.deepcopy(plain), strict=True), batch_for(plain.get_base_model())
     found, expected = engine(**batch).loss, plain(**batch).loss
     engine.backward(found), expected.backward()
     assert_close(found, expected), assert_close(gradients(engine.module), gradients(plain))
