@@ -64,14 +64,19 @@ constexpr i64 DOT_ROWS = 4;
 constexpr i64 DOT_TOKENS = LANES == 16 ? 4 : 2;
 constexpr i64 PREFETCH_BYTES = 1024;
 
+// With AVX2, memory is read faster as four streams than as one. So a tile takes one row from each quarter of the rows.
+constexpr bool SPREADS = LANES == 8;
+constexpr i64 MIN_SPREAD_ROW_BYTES = 256, SPREAD_PREFETCH_BYTES = 768;
+
+// Rows first, first + gap, and so on.
 template <class Math, int TOKENS>
-ZOO_INLINE void dot_tile(const typename Math::Stored* weights, i64 rows, i64 length, const typename Math::Operand* x,
-                         float* out, i64 out_stride) {
-  constexpr i64 STEP = LANES * Math::DEPTH, STEP_BYTES = STEP * sizeof *weights;
+ZOO_INLINE void dot_tile(const typename Math::Stored* weights, i64 first, i64 gap, i64 rows, i64 length,
+                         const typename Math::Operand* x, float* out, i64 out_stride) {
+  constexpr i64 SIZE = sizeof *weights, STEP = LANES * Math::DEPTH, LINE = CACHE_LINE / SIZE;
   const i64 x_stride = padded_length<Math>(length);
   const typename Math::Stored* row[DOT_ROWS];
   ZOO_UNROLL
-  for (i64 r = 0; r < DOT_ROWS; r++) row[r] = weights + std::min(r, rows - 1) * length;
+  for (i64 r = 0; r < DOT_ROWS; r++) row[r] = weights + std::min(first + r * gap, rows - 1) * length;
 
   Vec totals[TOKENS][DOT_ROWS] = {};
   const auto accumulate = [&](i64 k, i64 left) __attribute__((always_inline)) {
@@ -84,18 +89,31 @@ ZOO_INLINE void dot_tile(const typename Math::Stored* weights, i64 rows, i64 len
       }
     }
   };
-  // The rows are read side by side, but fetched as one sequential stream that runs ahead of them.
-  uintptr_t ahead = uintptr_t(weights) + DOT_ROWS * length * sizeof *weights + PREFETCH_BYTES;
   i64 k = 0;
-  for (; k + STEP <= length; k += STEP, ahead += DOT_ROWS * STEP_BYTES) {
+  if (SPREADS && gap > 1) {
+    // Near its end, a stream goes on in its quarter of the rows that follow these.
+    const i64 near_end = (gap - first) * length - SPREAD_PREFETCH_BYTES / SIZE;
+    for (; k + LINE <= length; k += LINE) {
+      const i64 ahead = SPREAD_PREFETCH_BYTES + (k < near_end ? 0 : (DOT_ROWS - 1) * gap * length * SIZE);
+      ZOO_UNROLL
+      for (i64 r = 0; r < DOT_ROWS; r++) prefetch(uintptr_t(row[r] + k) + ahead);
+      ZOO_UNROLL
+      for (i64 i = 0; i < LINE; i += STEP) accumulate(k + i, STEP);
+    }
+  }
+  // Otherwise the rows are read side by side, but fetched as one sequential stream that runs ahead of them.
+  uintptr_t ahead = uintptr_t(row[0]) + DOT_ROWS * length * SIZE + PREFETCH_BYTES;
+  for (; k + STEP <= length; k += STEP, ahead += DOT_ROWS * STEP * SIZE) {
     ZOO_UNROLL
-    for (i64 byte = 0; byte < DOT_ROWS * STEP_BYTES; byte += CACHE_LINE) prefetch(ahead + byte);
+    for (i64 byte = 0; byte < DOT_ROWS * STEP * SIZE; byte += CACHE_LINE) prefetch(ahead + byte);
     accumulate(k, STEP);
   }
   if (k < length) accumulate(k, length - k);
   ZOO_UNROLL
   for (i64 t = 0; t < TOKENS; t++) {
-    write_raw(out + t * out_stride, sums(totals[t][0], totals[t][1], totals[t][2], totals[t][3]));
+    const auto four = sums(totals[t][0], totals[t][1], totals[t][2], totals[t][3]);
+    if (gap == 1) write_raw(out + t * out_stride + first, four);
+    for (i64 r = 0; r < DOT_ROWS && gap > 1; r++) out[t * out_stride + first + r * gap] = four[r];
   }
 }
 
@@ -103,11 +121,13 @@ ZOO_INLINE void dot_tile(const typename Math::Stored* weights, i64 rows, i64 len
 template <class Math>
 void dots(const typename Math::Stored* weights, i64 rows, i64 length, const typename Math::Operand* x, i64 tokens,
           float* out, i64 out_stride) {
-  for (i64 r = 0; r < rows; r += DOT_ROWS) {
+  const i64 tiles = ceil_div(rows, DOT_ROWS);
+  const i64 gap = SPREADS && length * i64(sizeof *weights) >= MIN_SPREAD_ROW_BYTES ? tiles : 1;
+  for (i64 index = 0; index < tiles; index++) {
     for (i64 t = 0; t < tokens; t += DOT_TOKENS) {
       const auto tile = [&](auto count) __attribute__((always_inline)) {
-        dot_tile<Math, count()>(weights + r * length, rows - r, length, x + t * padded_length<Math>(length),
-                                out + t * out_stride + r, out_stride);
+        dot_tile<Math, count()>(weights, gap > 1 ? index : index * DOT_ROWS, gap, rows, length,
+                                x + t * padded_length<Math>(length), out + t * out_stride, out_stride);
       };
       switch (tokens - t) {
         case 1: tile(std::integral_constant<int, 1>{}); break;
