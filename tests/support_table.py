@@ -19,6 +19,7 @@ def parts_of(policy):
         "window": policy.window is not DecoderPolicy.window,
         "head norms": weights.head_norms,
         "gated MLP": not isinstance(weights.mlp_in, str),
+        "experts": weights.experts,
     }
     return ", ".join(name for name, is_there in found.items() if is_there)
 
@@ -29,7 +30,7 @@ def table():
         types[policy].append(name)
     rows = [(names, policy.container.__name__, parts_of(policy), policy) for policy, names in types.items()]
     for policy in set(block_policies().values()):
-        if names := getattr(policy, "model_types", ()):
+        if names := [name for name in getattr(policy, "model_types", ()) if name not in built_in_policies()]:
             rows.append((list(names), "Block by block", "", policy))
     lines = ["| `model_type` | Container | Parts | Notes |", "|---|---|---|---|"]
     for names, container, parts, policy in sorted(rows, key=lambda row: (row[1] == "Block by block", row[0])):

@@ -70,6 +70,8 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
         for scoring in (ops.Scoring(1, cap=1), ops.Scoring(1, learned=learned)):
             ops.attention(query, scoring, cache, 0)
         ops.linear(x[:1], up, norm=ops.Norm("rms_plus_one", 0, norm.weight), gate=up, dtype=dtype)
+        weights = torch.empty(2, 16, hidden, dtype=dtype), torch.empty(2, hidden, 8, dtype=dtype)
+        ops.experts(x[:1], torch.empty(1, 2), ops.Experts(*weights, "silu", 2, True))
     train(CudaKernels(backend), dtype, 2048, 128256, "silu")
     diffuse(gpu, dtype, (1, 2, 320))
     return sorted(found, key=repr)

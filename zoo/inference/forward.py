@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
-from zoo.cache import KVCache
-from zoo.containers.parts import collecting_scores
+from zoo.cache import KVCache, Memory
+from zoo.containers.parts import MLP, collecting_scores
 from zoo.errors import unknown_keyword
 from zoo.inference.request import Request, parameter_names, read_request
 from zoo.inference.step import borrow_step
@@ -52,6 +52,11 @@ def unbinding_apply(original: Callable[..., Any], backbone: nn.Module, /, *args:
 
 
 def _serve(binding: Binding, request: Request) -> Any:
+    return output_of(binding, request, request.cache if request.returns_cache else None, run_request(binding, request))
+
+
+def run_request(binding: Binding, request: Request, memory: Memory | None = None) -> dict[str, Any]:
+    """Extends the request's cache, and returns the other fields of the output."""
     layout = binding.stack.layout
     if request.cache is None:
         cache = KVCache(layout, request.batch, request.tokens, kept=False)
@@ -63,9 +68,9 @@ def _serve(binding: Binding, request: Request) -> Any:
 
     def run_routed() -> tuple[list[Tensor], dict[str, Any]]:
         if not request.router_logits:
-            return run(binding, request, cache), {}
+            return run(binding, request, cache, memory), {}
         with collecting_scores() as scores:
-            return run(binding, request, cache), {"router_logits": tuple(each.to(layout.dtype) for each in scores)}
+            return run(binding, request, cache, memory), {"router_logits": tuple(x.to(layout.dtype) for x in scores)}
 
     states, routing = binding.attempt(run_routed)
     states = [state.view(*request.shape, -1) for state in states]
@@ -73,27 +78,34 @@ def _serve(binding: Binding, request: Request) -> Any:
     if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
         cache.length += request.tokens
         cache.publish(request.cache)
-    output = binding.policy.output_class(
-        last_hidden_state=states[-1],
-        hidden_states=tuple(states) if request.hidden_states else None,
-        **{compat.CACHE: request.cache if request.returns_cache else None},
-        **routing,
-    )
+    return {
+        "last_hidden_state": states[-1],
+        "hidden_states": tuple(states) if request.hidden_states else None,
+    } | routing
+
+
+def output_of(binding: Binding, request: Request, cache: Any, fields: dict[str, Any]) -> Any:
+    output = binding.policy.output_class(**fields, **{compat.CACHE: cache})
     return output if request.return_dict else output.to_tuple()
 
 
-def _run_step(binding: Binding, request: Request, cache: KVCache) -> list[Tensor]:
-    with borrow_step(binding, request.batch) as step:
+def _run_step(binding: Binding, request: Request, cache: KVCache, memory: Memory | None) -> list[Tensor]:
+    with borrow_step(binding, request.batch, memory=memory) as step:
         step.start(request.batch, request.positions, request.length, request.inputs)
         cache.attach(step.buffers.cache, request.mask)
         return [step.run()[: request.batch].clone()]
 
 
-def _run_eagerly(binding: Binding, request: Request, cache: KVCache) -> list[Tensor]:
+def _run_eagerly(binding: Binding, request: Request, cache: KVCache, memory: Memory | None) -> list[Tensor]:
     stack, trace = binding.stack, list[Tensor]()
     view = ops.CacheView(stack.layout, request.batch, request.tokens)
     cache.attach(view, request.mask)
     with ops.using(binding.backend):
-        context = stack.context(view, request.positions, stack.frequencies(request.length))
+        source = None if memory is None else memory.view(request.tokens)
+        context = stack.context(view, request.positions, stack.frequencies(request.length), source)
         x = stack.forward(request.inputs, request.positions, context, trace if request.hidden_states else None)
-        return [*(state.to(stack.layout.dtype) for state in trace), stack.hidden_state(x)]
+        last = stack.hidden_state(x)
+    # After an MLP that ends in float32, as T5's may, so does the original's residual.
+    dtype = stack.layout.dtype
+    dtypes = [dtype, *(block.mlp.down.weight.dtype if isinstance(block.mlp, MLP) else dtype for block in stack.blocks)]
+    return [*map(Tensor.to, trace, dtypes), last]

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import compat, ops
+from zoo import compat
 from zoo.cache import KVCache, Memory
 from zoo.compat import seq2seq
-from zoo.containers.parts import MLP
 from zoo.errors import InputError
+from zoo.inference.forward import output_of, run_request
 from zoo.inference.request import Request, given_arguments, parameter_names, read_mask, read_request
-from zoo.inference.step import borrow_step
 from zoo.inject.injection import Binding, Fallback, injection_of
 
 
@@ -78,46 +77,8 @@ def _serve(binding: Binding, request: Request, source: Source) -> Any:
         memory = memory_behind(binding, kept, request.batch, source.mask)
     else:
         memory = binding.call(stack.remember, source.states, source.mask)
-    if kept is None:
-        cache = KVCache(stack.layout, request.batch, request.tokens, kept=False)
-    else:
-        cache = KVCache.behind(kept.self_attention_cache, stack.layout, request.batch, request.tokens)
-
-    is_step = request.tokens == 1 and not request.inputs.is_floating_point() and not request.hidden_states
-    run = _run_step if is_step else _run_eagerly
-    states = [x.view(*request.shape, -1) for x in binding.attempt(lambda: run(binding, request, cache, memory))]
-
-    if kept is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
-        cache.length += request.tokens
-        cache.publish(kept.self_attention_cache)
+    fields = run_request(binding, request, memory)
+    if kept is not None:
         memory.cache.publish(kept.cross_attention_cache)
         seq2seq.mark_filled(kept, stack.layout.layers)
-    output = binding.policy.output_class(
-        last_hidden_state=states[-1],
-        hidden_states=tuple(states) if request.hidden_states else None,
-        **{compat.CACHE: kept},
-    )
-    return output if request.return_dict else output.to_tuple()
-
-
-def _run_step(binding: Binding, request: Request, cache: KVCache, memory: Memory) -> list[Tensor]:
-    with borrow_step(binding, request.batch, memory=memory) as step:
-        step.start(request.batch, request.positions, request.length, request.inputs)
-        cache.attach(step.buffers.cache, request.mask)
-        return [step.run()[: request.batch].clone()]
-
-
-def _run_eagerly(binding: Binding, request: Request, cache: KVCache, memory: Memory) -> list[Tensor]:
-    stack, trace = binding.stack, list[Tensor]()
-    view = ops.CacheView(stack.layout, request.batch, request.tokens)
-    cache.attach(view, request.mask)
-    with ops.using(binding.backend):
-        context = stack.context(view, request.positions, None, memory.view(request.tokens))
-        x = stack.forward(request.inputs, request.positions, context, trace if request.hidden_states else None)
-        last = stack.hidden_state(x)
-    # After an MLP that ends in float32, so does the original's residual.
-    dtypes = [
-        stack.layout.dtype,
-        *(block.mlp.down.weight.dtype for block in stack.blocks if isinstance(block.mlp, MLP)),
-    ]
-    return [*(state.to(dtype) for state, dtype in zip(trace, dtypes, strict=False)), last]
+    return output_of(binding, request, kept, fields)

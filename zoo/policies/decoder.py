@@ -93,11 +93,9 @@ def build_stack(policy: DecoderPolicy, backbone: nn.Module) -> Stack:
     rotary, spec = build_rotary(policy, reader, tokens.device), policy.stack_spec(backbone)
     if rotary is not None and 2 * rotary.frequencies(1).shape[1] > blocks[0].attention.head_dim:
         raise UnsupportedError("the rotary embedding is wider than a head")
-    final_norm, project_out = (
-        read_norm(policy, reader, names.final_norm),
-        reader.optional(reader.linear, names.project_out),
-    )
-    _check_parameters(backbone, reader.claimed, tokens)
+    final_norm = read_norm(policy, reader, names.final_norm)
+    project_out = reader.optional(reader.linear, names.project_out)
+    check_parameters(backbone, reader.claimed, tokens)
     return Stack(embedding, rotary, blocks, final_norm, project_out, spec.logit_scale, spec.logit_cap)
 
 
@@ -134,7 +132,7 @@ def build_block(policy: DecoderPolicy, reader: Reader, layer: int, device: torch
     paths = {"attn_norm": names.attn_norm, "mlp_norm": names.mlp_norm}
     paths |= {name: path for name in ("attn_out_norm", "mlp_out_norm") if (path := getattr(names, name))}
     norms: dict[str, Any] = {name: read_norm(policy, reader, path) for name, path in paths.items()}
-    mlp = _build_mlp(names, reader, attention.team)
+    mlp = build_mlp(names, reader, attention.team)
     return policy.container(attention=attention, mlp=mlp, **norms, **policy.container_options(reader.module))
 
 
@@ -174,7 +172,7 @@ def _head_norms(spec: AttentionSpec, team: ops.Team | None, query: ops.Norm, key
     return ops.HeadNorms(query, key, (shares[0], shares[1] / holders))
 
 
-def _build_mlp(names: BlockWeights, reader: Reader, team: ops.Team | None) -> MLP | Mixture:
+def build_mlp(names: BlockWeights, reader: Reader, team: ops.Team | None) -> MLP | Mixture:
     if names.experts and reader.has_experts(names.experts):
         return Mixture(reader.router(names.experts.router), reader.experts(names.experts), team)
     if isinstance(names.mlp_in, Gated):
@@ -207,13 +205,15 @@ def count_blocks(policy: DecoderPolicy, reader: Reader) -> int:
     return count
 
 
-def _check_parameters(backbone: nn.Module, claimed: set[int], tokens: torch.Tensor) -> None:
+def check_parameters(backbone: nn.Module, claimed: set[int], tokens: torch.Tensor, wide: str | None = None) -> None:
+    """In a float16 model, the layers at the path `wide` may be float32."""
     if tokens.dtype not in ops.DTYPES:
         raise UnsupportedError(f"the weights are {tokens.dtype}; zoo fuses float32, bfloat16 and float16")
     for name, parameter in backbone.named_parameters():
         if id(parameter) not in claimed:
             raise UnsupportedError(f"the policy does not know the parameter {name}")
-        if (parameter.dtype, parameter.device) != (tokens.dtype, tokens.device):
+        is_wide = wide and f".{wide}." in name and (tokens.dtype, parameter.dtype) == (torch.float16, torch.float32)
+        if parameter.device != tokens.device or not (is_wide or parameter.dtype == tokens.dtype):
             raise UnsupportedError(f"{name} is {parameter.dtype} on {parameter.device}, unlike the embedding")
         if parameter.is_meta or not parameter.untyped_storage().nbytes():
             raise UnsupportedError(f"{name} holds no data")

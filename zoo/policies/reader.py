@@ -105,7 +105,7 @@ class Reader:
         if type(module) is nn.LayerNorm:
             return ops.Norm("layer", module.eps, self._claim_any(module.weight), self._claim_any(module.bias))
         eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-        if not type(module).__name__.endswith("RMSNorm") or eps is None:
+        if not type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")) or eps is None:
             raise self._unknown(path, "norm")
         return ops.Norm("rms_plus_one" if adds_one else "rms", eps, self._claim_any(module.weight))
 

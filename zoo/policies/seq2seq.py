@@ -9,12 +9,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from zoo import compat, ops
 from zoo.containers import Container, Stack
-from zoo.containers.parts import MLP, Attention
+from zoo.containers.parts import Attention
 from zoo.containers.parts.attention import CrossAttention
 from zoo.errors import UnsupportedError
 from zoo.parallel.layers import part_of
-from zoo.policies.decoder import DecoderPolicy, build_embedding, count_blocks
-from zoo.policies.description import Gated, Separate
+from zoo.policies.decoder import DecoderPolicy, build_embedding, build_mlp, check_parameters, count_blocks, read_norm
+from zoo.policies.description import Separate
 from zoo.policies.reader import Reader
 
 
@@ -32,7 +32,6 @@ class Seq2SeqPolicy(DecoderPolicy):
 
     cross: ClassVar[CrossWeights]
     bias_table: ClassVar[str]  # within the backbone: the embedding that all blocks share
-    norm_class: ClassVar[str]
     output_class = BaseModelOutputWithPastAndCrossAttentions
 
     def buckets(self, backbone: Any) -> Tensor:
@@ -59,8 +58,8 @@ def build_decoder(policy: Seq2SeqPolicy, backbone: nn.Module) -> Stack:
     blocks = tuple(_build_block(policy, reader.within(f"{policy.blocks}.{i}"), i, bias) for i in range(count))
     if len({(block.attention.qkv.key.count, block.attention.head_dim) for block in blocks}) > 1:
         raise UnsupportedError("the blocks differ in their number or size of heads")
-    embedding, norm = build_embedding(policy, reader, tokens), _read_norm(policy, reader, policy.stack.final_norm)
-    _check_parameters(backbone, reader.claimed, tokens, policy.weights.mlp_out)
+    embedding, norm = build_embedding(policy, reader, tokens), read_norm(policy, reader, policy.stack.final_norm)
+    check_parameters(backbone, reader.claimed, tokens, policy.weights.mlp_out)
     return Stack(embedding, None, blocks, norm, None, policy.stack_spec(backbone).logit_scale)
 
 
@@ -70,39 +69,13 @@ def _build_block(policy: Seq2SeqPolicy, reader: Reader, layer: int, bias: ops.Le
     team = part.team if (part := part_of(reader.find(names.attn_out))) else None
     scoring = ops.Scoring(scale=float(spec.scale), average_when_blind=True)  # transformers' masks are finite here
     qkv, out = reader.qkv(names.qkv, spec), reader.linear(names.attn_out)
-    if isinstance(names.mlp_in, Gated):
-        up, gate = reader.linear(names.mlp_in.up), reader.linear(names.mlp_in.gate)
-    else:
-        up, gate = reader.linear(str(names.mlp_in)), None
     query, key, value = (heads.linear for heads in reader.qkv(cross.qkv, spec).parts)
     parts: dict[str, Any] = {
-        "attn_norm": _read_norm(policy, reader, names.attn_norm),
+        "attn_norm": read_norm(policy, reader, names.attn_norm),
         "attention": Attention(layer, spec.head_dim, qkv, replace(scoring, learned=bias), out, team),
-        "cross_norm": _read_norm(policy, reader, cross.norm),
+        "cross_norm": read_norm(policy, reader, cross.norm),
         "cross_attention": CrossAttention(layer, query, key, value, scoring, reader.linear(cross.out), team),
-        "mlp_norm": _read_norm(policy, reader, names.mlp_norm),
-        "mlp": MLP(up, gate, reader.activation(names.activation), reader.linear(names.mlp_out), team),
+        "mlp_norm": read_norm(policy, reader, names.mlp_norm),
+        "mlp": build_mlp(names, reader, team),
     }
     return policy.container(**parts)
-
-
-def _read_norm(policy: Seq2SeqPolicy, reader: Reader, path: Any) -> ops.Norm:
-    norm = reader.find(path)
-    if type(norm).__name__ != policy.norm_class or type(norm.weight) is not nn.Parameter:
-        return reader.norm(path)
-    reader.claimed.add(id(norm.weight))
-    return ops.Norm("rms", norm.variance_epsilon, norm.weight.detach())
-
-
-def _check_parameters(backbone: nn.Module, claimed: set[int], tokens: Tensor, wide: str) -> None:
-    """In a float16 model, the layers at the path `wide` may be float32."""
-    if tokens.dtype not in ops.DTYPES:
-        raise UnsupportedError(f"the weights are {tokens.dtype}; zoo fuses float32, bfloat16 and float16")
-    for name, parameter in backbone.named_parameters():
-        if id(parameter) not in claimed:
-            raise UnsupportedError(f"the policy does not know the parameter {name}")
-        is_wide = (tokens.dtype, parameter.dtype) == (torch.float16, torch.float32) and f".{wide}." in name
-        if parameter.device != tokens.device or not (is_wide or parameter.dtype == tokens.dtype):
-            raise UnsupportedError(f"{name} is {parameter.dtype} on {parameter.device}, unlike the embedding")
-        if parameter.is_meta or not parameter.untyped_storage().nbytes():
-            raise UnsupportedError(f"{name} holds no data")

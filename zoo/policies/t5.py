@@ -19,6 +19,8 @@ HEADS = ("ForConditionalGeneration", "ForQuestionAnswering", "ForSequenceClassif
 
 
 class T5Policy(Seq2SeqPolicy):
+    """With Flan-T5. This is its decoder; its encoder and its training go block by block."""
+
     model_types = ("t5",)
     container = T5Container
     blocks = "block"
@@ -36,7 +38,6 @@ class T5Policy(Seq2SeqPolicy):
     )
     stack = StackWeights(tokens="embed_tokens", final_norm="final_layer_norm")
     bias_table = f"block.0.{OWN}.relative_attention_bias"
-    norm_class = "T5LayerNorm"
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
