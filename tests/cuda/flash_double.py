@@ -25,14 +25,14 @@ def flash_attn_varlen_func(
     assert q.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0 and q.shape[2] == k.shape[2] <= 256
     for starts, total, longest in ((cu_seqlens_q, len(q), max_seqlen_q), (cu_seqlens_k, len(k), max_seqlen_k)):
         assert starts.dtype == torch.int32 and starts.is_contiguous() and isinstance(longest, int)
-        assert (starts[0], starts[-1]) == (0, total) and starts.diff().max() <= longest
+        assert starts[0] == 0 and starts[-1] <= total and starts.diff().max() <= longest
     assert alibi_slopes is None or (alibi_slopes.dtype, alibi_slopes.shape) == (torch.float32, q.shape[1:2])
     assert (return_attn_probs, block_table) == (False, None) and 0 <= dropout_p < 1
     assert len(cu_seqlens_q) == len(cu_seqlens_k) and (max_seqlen_q > 1 or len(q) == len(cu_seqlens_q) - 1)
 
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     pieces = (
-        x.float().split(starts.diff().tolist())
+        x[: starts[-1]].float().split(starts.diff().tolist())
         for x, starts in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
     )
     outputs = []
@@ -47,7 +47,8 @@ def flash_attn_varlen_func(
         hidden = ((distance > left) & (left >= 0)) | ((-distance > right) & (right >= 0))
         weights = torch.dropout(scores.masked_fill(hidden, -torch.inf).softmax(-1), dropout_p, True)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
-    return torch.cat(outputs).to(q.dtype)
+    unwritten = torch.full_like(q[cu_seqlens_q[-1] :], torch.nan)
+    return torch.cat([*outputs, unwritten]).to(q.dtype)
 
 
 def flash_attn_func(

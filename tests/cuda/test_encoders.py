@@ -48,6 +48,15 @@ def test_each_encoder_is_replayed_on_the_kernels(graphs, model_type):  # noqa: F
     check_replay(graphs, model_type)
 
 
+def test_a_mask_of_ones_shares_the_graph_of_no_mask(light):  # noqa: F811
+    plain = tiny("bert").requires_grad_(False).to(light.device)
+    model = zoo.init_inference(copy.deepcopy(plain), device=light.device, verify=False)
+    ids, mask = on(light.device, inputs_for(plain, (TOKENS, TOKENS))).values()
+    for found in (model(ids), model(ids, mask), model(ids, None), model(ids, mask), model(ids, mask)):
+        assert_same(found, plain(ids, mask))
+    assert (light.captures, light.replays) == (1, 3)
+
+
 def test_gradients(cuda):
     plain = tiny("bert", "BertForMaskedLM", num_hidden_layers=1).train().to(cuda.gpu.device)
     engine = zoo.init_training(copy.deepcopy(plain), strict=True, verify=False)
@@ -57,10 +66,11 @@ def test_gradients(cuda):
     assert (zoo.report(engine).backend, zoo.report(engine).fallbacks) == ("cuda", {})
 
 
-def test_flash_attention_takes_the_packed_tokens(cuda, install):
+@pytest.mark.parametrize("graph", [False, True])  # a graph has spare rows, from its first, eager call on
+def test_flash_attention_takes_the_packed_tokens(cuda, install, graph):
     calls, device = install(), cuda.gpu.device
     exact = tiny("bert", num_hidden_layers=1).half().float().requires_grad_(False).to(device)
-    model = zoo.init_inference(copy.deepcopy(exact), dtype="fp16", device=device, graph=False, verify=False)
+    model = zoo.init_inference(copy.deepcopy(exact), dtype="fp16", device=device, graph=graph, verify=False)
     inputs = on(device, inputs_for(exact))
     real, expected = inputs["attention_mask"].bool(), exact(**inputs)[0]
     ours, theirs = ((each(**inputs)[0] - expected)[real].abs().mean() for each in (model, exact.half()))

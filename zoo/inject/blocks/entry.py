@@ -11,7 +11,7 @@ from zoo.compat import settings
 from zoo.graph.arguments import Arguments, by_name, positional_names
 from zoo.inject.blocks.forward import blocks_fused, mode_in_force
 from zoo.inject.blocks.inventory import RECORDINGS
-from zoo.inject.blocks.padding import PACKING, graph_rows, with_packing
+from zoo.inject.blocks.padding import PACKING, graph_rows, with_packing, without_idle_mask
 from zoo.inject.blocks.recordings import all_record, drop_if_stale, recordings_of
 from zoo.inject.blocks.state import Fusion, fusion_of
 from zoo.ops.cuda import CudaBackend
@@ -23,6 +23,8 @@ def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any,
     wants_graphs = _wants_graphs(fusion, entry)
     if wants_graphs and PACKING in kwargs:
         kwargs[PACKING] = graph_rows(kwargs[PACKING], by_name(original, args, kwargs)["attention_mask"])
+    elif wants_graphs and not compat.intercepting_mode():
+        args, kwargs = without_idle_mask(original, args, kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if PACKING in kwargs:

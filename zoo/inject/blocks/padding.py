@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from zoo import compat
 from zoo.compat import settings
-from zoo.graph.arguments import by_name
+from zoo.graph.arguments import by_name, positional_names
 from zoo.inject.blocks.kinds import class_kind
 from zoo.inject.blocks.state import fusion_of
 from zoo.inject.watch import find_patch
@@ -28,6 +28,20 @@ def skipping_method(original: Callable[..., Any], model: nn.Module, /, *args: An
 def graph_rows(count: int, mask: Tensor) -> int:
     step = -(-mask.numel() // GRAPH_SIZES)
     return min(count + -count % step, mask.numel())
+
+
+def without_idle_mask(
+    original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """transformers drops a mask of ones, but not during a capture, whose attention would then be a slower one."""
+    arguments = by_name(original, args, kwargs)
+    mask: Any = arguments.get("attention_mask")
+    if not _is_padding_mask(mask, arguments) or settings.is_capturing(mask.device) or not mask.all():
+        return args, kwargs
+    if "attention_mask" in kwargs:
+        return args, kwargs | {"attention_mask": None}
+    at = positional_names(original).index("attention_mask")
+    return (*args[:at], None, *args[at + 1 :]), kwargs
 
 
 def with_packing(kwargs: dict[str, Any], mask: Tensor, is_exact: bool) -> dict[str, Any]:
