@@ -2,6 +2,7 @@ import itertools
 
 import torch
 
+from tests.conformance import build
 from tests.models import pair, prompt, tiny
 from zoo.observe import memory, speed
 
@@ -25,3 +26,13 @@ def test_the_prompts_time_is_not_in_the_decode_rate(monkeypatch):
 def test_a_step_reads_a_tied_table_but_no_other():
     model = tiny("gpt2")
     assert speed.bytes_per_step(model) == 4 * model.num_parameters() - model.transformer.wpe.weight.nbytes
+
+
+def test_a_step_reads_neither_an_encoder_nor_idle_experts():
+    t5, mixtral = build("t5"), build("mixtral")
+    block = t5.decoder.block[0]
+    weights = sum(weight.numel() for weight in block.parameters()) - 2 * block.layer[1].EncDecAttention.k.weight.numel()
+    weights -= block.layer[0].SelfAttention.relative_attention_bias.weight.numel()
+    assert speed.bytes_per_step(t5) == 4 * (len(t5.decoder.block) * weights + 48 + t5.lm_head.weight.numel())
+    idle = sum(weight[2:].numel() for weight in mixtral.parameters() if weight.ndim == 3)
+    assert speed.bytes_per_step(mixtral) == 4 * (mixtral.num_parameters(exclude_embeddings=True) - idle)

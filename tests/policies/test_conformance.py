@@ -1,6 +1,7 @@
 """Every registered policy, against transformers. tests/cuda has the same on the CUDA kernels."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -84,3 +85,13 @@ def test_scaled_logits_can_be_read_in_training(case):
     found, expected = engine(**batch).logits[1].square().mean(), plain(**batch).logits[1].square().mean()
     engine.backward(found), expected.backward()
     assert_close(engine.module.lm_head.weight.grad, plain.lm_head.weight.grad)
+
+
+def test_a_bidirectional_gemma3_is_split_by_its_own_plan(ranks):
+    def run():
+        plain, model = (conformance.build("gemma3_text", use_bidirectional_attention=True) for _ in range(2))
+        with warnings.catch_warnings(action="ignore"):
+            conformance.assert_same_outputs(plain, zoo.init_inference(model, tp_size=2))
+        assert model.num_parameters() < plain.num_parameters()
+
+    ranks(2).run(run)

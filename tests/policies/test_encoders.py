@@ -9,6 +9,7 @@ from tests.encoders import ENCODERS, TOKENS, assert_fused, assert_same, inputs_f
 from tests.models import HALVES, TEXT, assert_close, assert_fell_back
 from tests.test_examples import run_python
 from zoo.containers.blocks.encoder import Expansion
+from zoo.convert.conversion import convert
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.policies.registry import block_policies
 
@@ -309,6 +310,12 @@ def test_split_over_ranks(ranks, tmp_path, model_type, name, by_folder):
     assert all(torch.equal(again[key], x) for key, x in plain.state_dict().items())
 
 
+def test_there_are_no_rank_shards(tmp_path):
+    tiny("bert").save_pretrained(tmp_path / "whole")
+    with pytest.raises(UnsupportedError, match="without --tp"):
+        convert(tmp_path / "whole", tmp_path / "shards", tp=2)
+
+
 # ---- Real weights ----
 
 SENTENCES = [TEXT, "A short one.", "The cat sat on the mat, and would not get up."]
@@ -348,6 +355,20 @@ def test_sentence_transformers(rows):
     zoo.init_inference(model, strict=True)
     assert_close(model.encode(SENTENCES, convert_to_tensor=True), expected)
     assert rows[-1] == sum(map(len, model.tokenizer(SENTENCES).input_ids))
+    assert_fused(model)
+
+
+@slow
+def test_colberts_queries_keep_their_masked_positions():
+    from sentence_transformers import MultiVectorEncoder
+    from sentence_transformers.base.modules import Transformer
+    from sentence_transformers.multi_vector_encoder.modules import MultiVectorMask
+
+    bert = Transformer("sentence-transformers/all-MiniLM-L6-v2", query_expansion={"strategy": "fixed", "length": 12})
+    model = MultiVectorEncoder(modules=[bert, MultiVectorMask()], device="cpu")
+    expected = torch.as_tensor(model.encode_query(["A short one."])[0])
+    zoo.init_inference(model, strict=True)
+    assert_close(torch.as_tensor(model.encode_query(["A short one."])[0]), expected)
     assert_fused(model)
 
 

@@ -1,4 +1,7 @@
+import warnings
+
 import pytest
+import torch
 import transformers as hf
 
 import zoo
@@ -92,3 +95,23 @@ def test_scaled_logits_keep_transformers_loop():
 def test_a_malformed_policy_is_refused(policy, message):
     with pytest.raises(TypeError, match=message):
         zoo.register_policy(policy)
+
+
+class RemoteConfig(hf.Qwen2Config):
+    pass
+
+
+class RemoteModel(hf.Qwen2Model):
+    def forward(self, input_ids, **options):
+        indices = torch.arange(input_ids.shape[1])[None]
+        return super().forward(input_ids, position_ids=indices // 2 if indices.numel() > 16 else None, **options)
+
+
+@pytest.mark.parametrize("initialize", [zoo.init_inference, zoo.init_training])
+def test_remote_code_with_a_known_model_type_is_not_taken_for_that(initialize):
+    model, ids = widen(RemoteModel(RemoteConfig(num_hidden_layers=1, **SIZES))), prompt(1, 30)
+    expected = model(ids)[0]
+    with warnings.catch_warnings(action="ignore"):
+        model = initialize(model)
+    assert "'qwen2' with code of its own" in zoo.report(model).skipped[""]
+    assert_close(model(ids)[0], expected)

@@ -25,7 +25,7 @@ from zoo.convert.match import match
 from zoo.convert.source import Source
 from zoo.convert.writer import Entry, Writer, write_shards
 from zoo.errors import InputError, UnsupportedError
-from zoo.inference.tensor_parallel import choose_plan
+from zoo.inference.tensor_parallel import choose_plan, goes_by_blocks
 from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel.split import Split
 
@@ -127,6 +127,8 @@ def _stack_experts(model: Any, source: Source) -> None:
 
 
 def _splits(model: Any, size: int, keys: dict[str, str]) -> dict[str, Split]:
+    if goes_by_blocks(model, None):
+        raise UnsupportedError("An encoder has no per-rank shards. Convert without --tp; it is sliced as it loads.")
     splits = choose_plan(model, None, size)[0].parameters(model)
     if reshaped := splits.keys() - keys.keys():
         raise UnsupportedError(f"transformers assembles {min(reshaped)} as it loads. Convert without --tp.")

@@ -46,7 +46,7 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
             model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
         described = _describe(model, stored)
     world.require_same(described)
-    if _goes_by_blocks(model, options["tp_plan"]):
+    if goes_by_blocks(model, options["tp_plan"]):
         _split_blocks(model, stored, world, team, options, inject)
         return model
     with undone_on_error(model):
@@ -75,7 +75,7 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
     return model
 
 
-def _goes_by_blocks(model: Any, styles: dict[str, str] | None) -> bool:
+def goes_by_blocks(model: Any, styles: dict[str, str] | None) -> bool:
     if not isinstance(model, nn.Module):
         return True
     if compat.is_from_diffusers(model, "ModelMixin"):

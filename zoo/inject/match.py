@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zoo import compat
+from zoo.inject.origin import policy_of
 from zoo.policies import DecoderPolicy
 from zoo.policies.blocks.form import BlockPolicy
 from zoo.policies.registry import block_policy_for, policy_for
@@ -58,10 +59,11 @@ def find_matches(
             skipped[path] = f"no policy knows the class {type(module).__name__}"
         around, noted = (*around, module), True
     elif isinstance(module, PreTrainedModel):
-        policy = policy_for(module.config.model_type)
+        policy = policy_of(module)
         if policy is None:
             if not noted and not _only_joins_models(module):
-                skipped[path], noted = f"no policy knows the model type {module.config.model_type!r}", True
+                whose = " with code of its own" if policy_for(module.config.model_type) else ""
+                skipped[path], noted = f"no policy knows the model type {module.config.model_type!r}{whose}", True
         elif (backbone_path := _find_backbone(module, policy)) is not None:
             yield Match(module, path, backbone_path, policy, bool(around), around)
             return
@@ -86,8 +88,7 @@ def find_block_models(
 
 def is_served(module: nn.Module) -> bool:
     """Whether it is a model that has a policy."""
-    is_decoder = isinstance(module, PreTrainedModel) and policy_for(module.config.model_type)
-    return bool(is_decoder or block_policy_for(module))
+    return bool(policy_of(module) or block_policy_for(module))
 
 
 def parts_of(model: Any) -> dict[str, nn.Module]:
@@ -112,7 +113,7 @@ def unfused_messages(model: object, skipped: dict[str, str]) -> dict[str, str]:
 
 
 def _fused_by_blocks(module: nn.Module, trains: bool = False) -> type[BlockPolicy] | None:
-    policy = policy_for(module.config.model_type) if isinstance(module, PreTrainedModel) else None
+    policy = policy_of(module)
     if policy and issubclass(policy, Seq2SeqPolicy) and (trains or _find_backbone(module, policy) is None):
         policy = None
     return None if policy else block_policy_for(module)

@@ -5,19 +5,35 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from zoo import compat
 from zoo.errors import UnsupportedError
 from zoo.inject.swap import original_class
 from zoo.policies import DecoderPolicy
+from zoo.policies.registry import policy_for
 
 # With the packages whose decorators transformers puts on its own methods.
 LIBRARIES = frozenset({"torch", "transformers", "huggingface_hub", "kernels", "typing_extensions"})
 
 
 def own_packages(policy: DecoderPolicy) -> frozenset[str]:
-    """Those that the architecture comes from."""
-    return LIBRARIES | {package_of(cls.__module__) for cls in (type(policy), type(policy.config))}
+    """Those that the architecture comes from. zoo's own policies describe only transformers' code."""
+    classes = [type(policy)] if _is_built_in(type(policy)) else [type(policy), type(policy.config)]
+    return LIBRARIES | {package_of(cls.__module__) for cls in classes}
+
+
+def policy_of(module: nn.Module) -> type[DecoderPolicy] | None:
+    """None also for remote code that only shares its model type with one of transformers' architectures."""
+    policy = policy_for(module.config.model_type) if isinstance(module, PreTrainedModel) else None
+    if policy is None or not _is_built_in(policy):
+        return policy
+    is_remote = LIBRARIES.isdisjoint(package_of(type(each).__module__) for each in (module, module.config))
+    return None if is_remote else policy
+
+
+def _is_built_in(policy: type) -> bool:
+    return package_of(policy.__module__) == "zoo"
 
 
 def comes_from(function: Callable[..., Any] | None, packages: frozenset[str]) -> bool:

@@ -1,5 +1,6 @@
 """Times `generate`."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
+READ_ONCE = re.compile(r"(EncDecAttention|encoder_attn)\.[kv]")  # cross-attention's keys and values
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,9 @@ def median_speed(speeds: list[Speed]) -> Speed:
 
 def bytes_per_step(model: Any) -> int:
     """The weights that one sequence's decode step reads: of an embedding one row, and of experts the chosen ones."""
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    tables.discard(id(model.get_output_embeddings().weight))
-    chosen = getattr(model.config, "num_experts_per_tok", None)
-    read = (p[:chosen] if p.ndim == 3 else p for p in model.parameters() if id(p) not in tables)
-    return sum(parameter.nbytes for parameter in read)
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    unread = {module.weight for module in decoder.modules() if isinstance(module, nn.Embedding)}
+    unread |= {weight for name, weight in decoder.named_parameters() if READ_ONCE.search(name)}
+    weights = (set(decoder.parameters()) - unread) | set(head.parameters())
+    chosen = getattr(decoder.config, "num_experts_per_tok", None)
+    return sum((weight[:chosen] if weight.ndim == 3 else weight).nbytes for weight in weights)

@@ -18,8 +18,7 @@ class GemmaPolicy(LlamaPolicy):
     norms_add_one = True
 
     def attends_ahead(self) -> bool:
-        # Gemma 3 changes its masks and its window as well.
-        return self.config.model_type != "gemma3_text" and bool(self.config.use_bidirectional_attention)
+        return bool(self.config.use_bidirectional_attention)
 
 
 class Gemma2Policy(LlamaPolicy):
@@ -52,6 +51,9 @@ class Gemma3Policy(Gemma2Policy):
 
     model_types = ("gemma3_text",)
     weights = replace(Gemma2Policy.weights, head_norms=("self_attn.q_norm", "self_attn.k_norm"))
+
+    def unsupported(self) -> str | None:
+        return "its attention is bidirectional" if self.config.use_bidirectional_attention else None
 
     def attention(self, block: Any) -> AttentionSpec:
         # transformers reads the config's cap of the scores, and never applies it.

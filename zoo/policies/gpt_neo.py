@@ -14,7 +14,7 @@ from zoo.policies.description import (
 
 
 class GPTNeoPolicy(DecoderPolicy):
-    """Only with eager attention, its default."""
+    """Only with eager attention, its default. At left padding its results are not transformers'."""
 
     model_types = ("gpt_neo",)
     container = GPT2Container

@@ -17,6 +17,8 @@ from zoo.ops.diffusion import Packing
 PACKING = "zoo_packing"  # a keyword. The entry gets the number of real tokens, and its blocks a Packing
 GRAPH_SIZES = 8  # of packed batch, for one shape of padded batch
 INNER_RESULTS = ("output_hidden_states", "output_attentions")
+# Of sentence-transformers.
+MASKING_MODULES = {"SentenceTransformer", "CrossEncoder", "Transformer", "Pooling", "Dense", "Normalize", "Dropout"}
 
 
 def skipping_method(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +51,19 @@ def with_packing(kwargs: dict[str, Any], mask: Tensor, is_exact: bool) -> dict[s
 
 
 def note_holder(holder: nn.Module) -> None:
-    """For the module that the user passed. sentence-transformers' own modules all go by the attention mask."""
+    """For the module that the user passed."""
     if type(holder).__module__.startswith("sentence_transformers."):
-        kinds = map(class_kind, holder.modules())
-        is_own = all(kind.isidentifier() or kind.startswith(("peft.", "sentence_transformers.")) for kind in kinds)
+        masks_outputs = all(map(_goes_by_the_mask, holder.modules()))
         for fusion in filter(None, map(fusion_of, holder.modules())):
-            fusion.masks_outputs = is_own
+            fusion.masks_outputs = masks_outputs
+
+
+def _goes_by_the_mask(module: nn.Module) -> bool:
+    """ColBERT's queries are made of masked positions, and a convolution over tokens reaches into them."""
+    package, _, name = class_kind(module).rpartition(".")
+    if package == "sentence_transformers":
+        return name in MASKING_MODULES and not getattr(module, "query_expansion", None)
+    return package in ("", "peft") and name.isidentifier()
 
 
 def _real_tokens(model: Any, arguments: dict[str, Any]) -> int | None:
