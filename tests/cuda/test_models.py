@@ -99,6 +99,7 @@ def test_half_precision(cuda, family, dtype):
     assert_on_cuda(model)
 
 
+@pytest.mark.slow
 def test_real_gpt2(cuda, executor):
     plain, ids = load_real("openai-community/gpt2")
     executor.card = type(executor.card)(90, 4)  # fewer, fuller blocks: a third of the time

@@ -73,7 +73,7 @@ def check_fused(variant, overrides=None, **options):
     assert segments(model) == {1}
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_family(ranks, size):
     for family in FAMILIES:
         ranks(size).run(check_fused, family)

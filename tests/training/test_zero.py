@@ -114,22 +114,22 @@ def test_tables_that_are_reduced_in_pieces(ranks, tmp_path, options, shares_memo
     assert not list(tmp_path.iterdir())
 
 
-def electra():
+def data2vec():
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
     rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return widen(hf.ElectraForMaskedLM(hf.ElectraConfig(vocab_size=VOCAB, embedding_size=32, **sizes, **rates))).train()
+    return widen(hf.Data2VecTextForMaskedLM(hf.Data2VecTextConfig(vocab_size=VOCAB, **sizes, **rates))).train()
 
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_model_with_no_policy_and_ranks_with_unequal_shares(ranks, stage):
     def train():
         engine = zoo.init_training(
-            electra(), zero_stage=stage, optimizer=sgd, micro_batch_size=2, activation_checkpointing=True
+            data2vec(), zero_stage=stage, optimizer=sgd, micro_batch_size=2, activation_checkpointing=True
         )
         return engine_run(engine, batches(3, rows=5), fused=False), zoo.report(engine).fallbacks
 
     found, fallbacks = ranks(2).run(train)[1]
-    assert_same_run(found, plain_run(electra(), batches(3, rows=5), sgd))
+    assert_same_run(found, plain_run(data2vec(), batches(3, rows=5), sgd))
     assert not fallbacks
 
 
@@ -412,7 +412,7 @@ def test_cudnn_does_not_move_an_rnns_weights_away_from_the_gathers(ranks):
 
 def test_reentrant_checkpointing_in_stage_0_is_named(ranks):
     def train():
-        model = electra()
+        model = data2vec()
         model.gradient_checkpointing_enable({"use_reentrant": True})
         with pytest.raises(zoo.ZooError, match="use_reentrant=False"):
             engine_run(zoo.init_training(model, zero_stage=0), batches(1))
