@@ -503,7 +503,7 @@ def test_a_failed_graph_warns_once_and_the_calls_go_on(light, small, fault, reas
         for _ in range(2):  # it is tried again after a change
             assert light.compare(plain, model, seeds=range(5)) == 0
             assert not zoo.report(model).graph
-            model.float()
+            model.double().float()
     assert [reason in str(each.message) for each in caught if each.category is ZooWarning] == [True]
     assert light.captures == 2
 

@@ -13,6 +13,7 @@ from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import ROOT, SOURCES, Builder
 from tests.ops import diffusion_cases, training_cases
 from tests.ops import kernel_cases as cases
+from tests.ops.test_experts import check_experts
 from zoo.errors import KernelError
 from zoo.ops.abi import abi
 from zoo.ops.cuda import CudaBackend
@@ -32,6 +33,7 @@ CHECKS = {
     "group_norm": lambda cuda: diffusion_cases.check_group_norm(
         CudaOps(CudaKernels(cuda)), "cpu", F32, 1, 37, 2, 10, [None] * 4, True, frozen=[0]
     ),
+    "experts": lambda cuda: check_experts(cuda, "cpu", F32, 11, 7, 5, 3, 2, False),
 }
 
 
@@ -60,6 +62,8 @@ BARRIERS = [
     ("block.cuh", 0, "residual_norm"),
     ("block.cuh", 1, "residual_norm"),
     ("group_sum.cu", 0, "group_norm"),
+    ("route.cu", 0, "experts"),
+    ("experts_down.cu", 0, "experts"),
 ]
 
 
@@ -100,16 +104,16 @@ def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, messa
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("file", "old", "new", "message"),
     [
         # Loaded but never used, so only the sanitizer can tell.
-        ("+ k, inside(k))", "+ k, inside(k - 1))", "heap-buffer-overflow"),
-        ("stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
-        ("shared_memory() + STATISTICS_FLOATS;", "shared_memory() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
+        ("dots.cuh", "+ k, is_inside(k, width))", "+ k, is_inside(k - 1, width))", "heap-buffer-overflow"),
+        ("dots.cuh", "stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
+        ("gemv.cu", "() + STATISTICS_FLOATS;", "() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
     ],
 )
-def test_the_sanitizers_catch_an_index_off_by_one(tmp_path, old, new, message):
-    sources = mutated(tmp_path, "gemv.cu", old, new)
+def test_the_sanitizers_catch_an_index_off_by_one(tmp_path, file, old, new, message):
+    sources = mutated(tmp_path, file, old, new)
     names = ("libasan.so", "libstdc++.so")
     libraries = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names]
     script = f"from tests.cuda.test_executor import *; run_check('gemv', Builder(True, type(ROOT)({str(sources)!r})))"
