@@ -174,6 +174,7 @@ def leaves_of(x, layer):
 
 
 def check_gradients(ops, x, layer, autocast=False):
+    layer.weight.detach().copy_(layer.weight.detach().to(x.dtype))  # the backward pass reads a master unrounded
     leaves, residual = leaves_of(x, layer)
     grad = torch.randn_like(residual)
     with torch.autocast("cpu", enabled=autocast):
@@ -207,7 +208,8 @@ def small_layers():
 
 def test_a_frozen_weight_is_saved_itself_and_the_input_is_not(isa):
     for layer in small_layers():
-        saved = apply(ops_with(isa), torch.randn(1, 4, 4, 6, requires_grad=True), layer).grad_fn.saved_tensors
+        out = apply(ops_with(isa), torch.randn(1, 4, 4, 6, requires_grad=True), layer)
+        saved = out.grad_fn.saved_tensors
         assert saved[0] is None
         assert saved[1] is layer.weight
 
