@@ -11,7 +11,8 @@ from zoo.ops.cpu import CpuBackend
 from zoo.ops.cpu.memory import Arena
 
 SIZE = 512 << 20  # far beyond any cache
-PATTERNS = tuple(itertools.product((1, 2, 4, 8), (0, 2048, 4096)))  # streams a thread, prefetch distance
+# Streams a thread, and prefetch distance. Streams that lie a power of two apart may compete for the same banks.
+PATTERNS = tuple(itertools.product((1, 2, 3, 4, 5, 8), (0, 512, 2048, 4096)))
 
 
 class BandwidthMeter:
