@@ -206,11 +206,9 @@ def test_a_vae_that_starts_tiling(light):
     assert light.replays > replays
 
 
-def test_clip_with_masks_and_hidden_states(light, monkeypatch, on_gpu):
+def test_clip_with_masks_and_hidden_states(light, tells_of_captures):
     plain, model = light.pair("clip")
-    if not on_gpu:  # transformers asks, and then does not read the mask
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: torch._C._len_torch_dispatch_stack() > 0)
-    for length in (9, 9, 9, 4):
+    for length in (9, 8, 8, 8, 4):  # a mask of ones is a kind of its own
         mask = (torch.arange(9, device=light.device) < length).long().repeat(2, 1)
         extra = {"attention_mask": mask, "output_hidden_states": True}
         replayed = light.compare(plain, model, "clip", seeds=[length], extra=extra)
