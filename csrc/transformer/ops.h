@@ -37,6 +37,7 @@ enum Op {
   OP_ROUTE,
   OP_EXPERTS_UP,
   OP_EXPERTS_DOWN,
+  OP_QUANTIZE,
 };
 enum Dtype { FLOAT32, BFLOAT16, FLOAT16 };
 enum NormKind { NORM_NONE, NORM_LAYER, NORM_RMS, NORM_RMS_PLUS_ONE };  // the last multiplies by 1 + weight
@@ -58,11 +59,22 @@ struct Input {
   float* normed;  // optional, CUDA only: a projection also writes the normed rows here
 };
 
+// With `bits`, the weights beside this are quantized: [panels, groups, bits, 16 rows, 4 bytes].
+// zoo/ops/quantized defines that form. The projections of one op differ only in `scales` and `first_row`.
+struct Coding {
+  i64 bits;            // 4, 6 or 8; 0 for plain weights
+  const void* scales;  // float16 [panels, groups, 16 rows]
+  i64 first_row;       // the stored row that is feature 0
+  i64 first_column;    // below 32: the stored column that is column 0. A row has ceil((this + width) / 32) groups
+  i64 exact;           // CPU only: what rounding the activations leaves over is multiplied too
+};
+
 struct Projection {
   const void* weight;   // [features, input width]
   const void* bias;     // optional
   const void* product;  // optional [rows, features]: input x weight, where a library made it
   i64 features;
+  Coding coding;
 };
 
 // The features of a projection that form the query, key or value heads.
@@ -102,6 +114,7 @@ struct EmbedArgs {
   i64 width;
   const float* residual;  // optional
   float* out;
+  Coding coding;
 };
 
 // out = scale * norm(input) + residual.
@@ -197,6 +210,7 @@ struct AttentionArgs {
   i64 bucket_stride;
   const int* buckets;
   i64 reach;
+  int* arrivals;  // CPU only, [batch, kv_heads], zero between launches: the splits that are done
 };
 
 // Read at run time too, so that other settings need no other recording.
@@ -590,4 +604,17 @@ struct ExpertsArgs {
   const float* residual;  // optional
   void* out;
   float* partials;  // CUDA only: working memory
+  Coding coding;    // of all experts as one matrix
+};
+
+// CPU only. zoo/ops/quantized/rounding.py defines it.
+struct QuantizeArgs {
+  i64 op;
+  const float* matrix;  // [groups, 32]
+  i64 groups;
+  i64 bits;
+  const float* trials;
+  i64 trial_count;
+  unsigned char* words;  // [groups, bits, 4]
+  void* scales;          // float16 [groups]
 };

@@ -11,6 +11,7 @@ from torch import Tensor
 from zoo.errors import InputError
 from zoo.ops.abi import DTYPES
 from zoo.ops.backends import active
+from zoo.ops.quantized import Quantized
 from zoo.ops.state import CacheView, SampleState, check_tensor
 from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Linear, Norm, Scoring
@@ -65,6 +66,7 @@ def linear(
     _check_linear(linear, x, linear.features, linear.weight.dtype)
     if gate is not None:
         _check_linear(gate, x, linear.features, linear.weight.dtype)
+        _check_coded_alike(linear, gate)
     check_tensor("the residual", residual, (x.shape[0], linear.features), torch.float32, x.device)
     return active.get().linear(x, linear, norm, activation, gate, residual, dtype, scale, cap)
 
@@ -98,6 +100,7 @@ def qkv(x: Tensor, qkv: QKV, cache: CacheView, layer: int, *, norm: Norm | None,
         end = part.first + (part.count // part.run - 1) * part.stride + (span := part.run * layout.head_dim)
         if part.first < 0 or part.count < 1 or part.stride < span or end > part.linear.features:
             raise InputError(f"{part.count} heads of {layout.head_dim} do not fit in {part.linear.features} features.")
+    _check_coded_alike(*(part.linear for part in qkv.parts))
     if not qkv.key.count == qkv.value.count == layout.kv_heads:
         raise InputError(f"The cache has {layout.kv_heads} heads, but the projection has {qkv.key.count}.")
     if rope is not None and layout.head_dim % 2:
@@ -188,6 +191,12 @@ def _check_input(x: Tensor, norm: Norm | None) -> None:
 def _check_linear(linear: Linear, x: Tensor, features: int, dtype: torch.dtype) -> None:
     check_tensor("a projection's weight", linear.weight, (max(1, features), x.shape[1]), dtype, x.device)
     check_tensor("a projection's bias", linear.bias, (features,), dtype, x.device)
+
+
+def _check_coded_alike(*linears: Linear) -> None:
+    weights = [linear.weight for linear in linears]
+    if len({isinstance(weight, Quantized) and (weight.bits, weight.first_column) for weight in weights}) > 1:
+        raise InputError("The projections of one input must all be plain, or all be quantized alike.")
 
 
 def _check_queries(query: Tensor, cache: CacheView, layer: int, writes: bool = False) -> int:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.ops.abi import DTYPES, abi
+from zoo.ops.quantized import Quantized, memory_of
+from zoo.ops.quantized.rounding import wants_exact_products
 from zoo.ops.reference.experts import mix
 from zoo.ops.state import CacheView, SampleState
 from zoo.ops.team import Team
@@ -30,21 +32,27 @@ class NativeBackend(ABC):
     def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
         """Whether torch makes a product of this size, leaving the kernel only its epilogue."""
 
+    def library_takes(self, rows: int, weight: Tensor) -> bool:
+        """A CPU multiplies integers faster than the floats that they would be widened to."""
+        return not (self.name == "cpu" and isinstance(weight, Quantized)) and self.library_multiplies(
+            rows, weight.dtype
+        )
+
     def may_wait(self) -> bool:
         """Whether the host may read a result, which it may not in a step that is to be replayed."""
         return True
 
     def address(self, tensor: Tensor | None) -> int | None:
-        return None if tensor is None else tensor.data_ptr()
+        return None if tensor is None else memory_of(tensor).data_ptr()
 
     def empty(self, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        return like.new_empty(rows, width, dtype=dtype)
+        return torch.empty(rows, width, dtype=dtype, device=like.device)
 
     def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int = 0) -> Tensor:
         rows, width = ids.shape[0], table.shape[1]
         out = self.empty(table, rows, width, torch.float32)
         args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, width=width, dtype=DTYPES[table.dtype])
-        args.first, args.count = first, len(table)
+        args.first, args.count, args.coding = first, len(table), self._coding(table)
         self._launch(args, ids=ids, table=table, residual=residual, out=out)
         return out
 
@@ -87,16 +95,18 @@ class NativeBackend(ABC):
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None) -> Tensor:
         (count, width, features), dtype, slots = experts.down.shape, experts.down.dtype, len(x) * experts.top_k
-        if self.may_wait() and self.library_multiplies(slots // count, dtype):
+        if self.may_wait() and self.library_takes(slots // count, experts.down):
             return mix(self.linear, x, scores, experts, residual)
         tables, hidden = self.empty(x, 4, slots, torch.int32), self.empty(x, slots, features, dtype)
         routing = abi.Routing(len(x), count, experts.top_k, *map(self.address, tables))
         self._launch(abi.RouteArgs(abi.OP_ROUTE, None, experts.normalizes, routing), scores=scores)
         up = abi.ExpertsArgs(abi.OP_EXPERTS_UP, self._input(x, None), routing, None, DTYPES[dtype], features)
         up.activation = getattr(abi, f"ACT_{experts.activation.upper()}")
+        up.coding = self._coding(experts.gate_up)
         self._launch(up, weights=experts.gate_up, out=hidden)
         out = self.empty(x, len(x), width, torch.float32)
         down = abi.ExpertsArgs(abi.OP_EXPERTS_DOWN, self._input(hidden, None), routing, None, DTYPES[dtype], width)
+        down.coding = self._coding(experts.down)
         self._launch(down, weights=experts.down, residual=residual, out=out)
         return out
 
@@ -185,7 +195,13 @@ class NativeBackend(ABC):
 
     def _projection(self, linear: Linear, products: dict[Linear, Tensor]) -> Structure:
         weight, bias, product = map(self.address, (linear.weight, linear.bias, products.get(linear)))
-        return abi.Projection(weight, bias, product, linear.features)
+        return abi.Projection(weight, bias, product, linear.features, self._coding(linear.weight))
+
+    def _coding(self, weight: Tensor) -> Structure:
+        if not isinstance(weight, Quantized):
+            return abi.Coding()
+        is_exact = wants_exact_products.get()
+        return abi.Coding(weight.bits, self.address(weight.scales), weight.first_row, weight.first_column, is_exact)
 
     def _cache(self, cache: CacheView, layer: int) -> Structure:
         layout = cache.layout
@@ -199,7 +215,7 @@ class NativeBackend(ABC):
 
     def _library_products(self, x: Tensor, norm: Norm | None, linears: list[Linear]) -> dict[Linear, Tensor]:
         dtype = linears[0].weight.dtype
-        if not self.library_multiplies(x.shape[0], dtype):
+        if not self.library_takes(x.shape[0], linears[0].weight):
             return {}
         x = x.to(dtype) if norm is None else self.norm(x, norm, dtype)
         return {linear: F.linear(x, linear.weight) for linear in dict.fromkeys(linears)}

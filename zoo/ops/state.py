@@ -140,5 +140,5 @@ def check_tensor(
     if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
         found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
         raise InputError(f"Expected {name} to be {dtype} {tuple(shape)} on {device}, but it is {found}.")
-    if dense and not tensor.is_contiguous():
+    if dense and (not tensor.is_contiguous() or getattr(tensor, "is_transposed", False)):
         raise InputError(f"Expected {name} to be contiguous, but its strides are {tensor.stride()}.")

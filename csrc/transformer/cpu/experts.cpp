@@ -40,8 +40,11 @@ struct Expert {
   const ExpertsArgs& args;
   const Group group;
   const Projection matrix{
-      (const char*)args.weights + group.expert * RUNS * args.features * args.input.width * size_of(args.dtype), nullptr,
-      nullptr, RUNS * args.features};
+      (const char*)args.weights + group.expert * RUNS * args.features * args.input.width * size_of(args.dtype),
+      nullptr,
+      nullptr,
+      RUNS * args.features,
+      {}};
 
   i64 input_row(i64 token) const { return UP ? group.slots[token] / args.routing.top_k : group.slots[token]; }
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from zoo.ops.quantized import Quantized
 from zoo.ops.reference.attention import attend, capped
 from zoo.ops.reference.experts import mix
 from zoo.ops.reference.sampling import sample
@@ -60,7 +61,8 @@ class ReferenceBackend:
 
     def embed(self, ids: Tensor, table: Tensor, residual: Tensor | None, first: int = 0) -> Tensor:
         own = (ids - first).clamp(0, len(table) - 1)
-        rows = table[own].float().masked_fill((own != ids - first)[:, None], 0)
+        rows = table.look_up(own) if isinstance(table, Quantized) else table[own].float()
+        rows = rows.masked_fill((own != ids - first)[:, None], 0)
         return rows if residual is None else rows + residual
 
     def all_reduce(self, x: Tensor, team: Team, first: int, total: int) -> Tensor:

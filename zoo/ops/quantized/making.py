@@ -1,0 +1,41 @@
+"""Quantizes a matrix, a few rows at a time."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from zoo.errors import InputError
+from zoo.ops.quantized.codes import Rows
+from zoo.ops.quantized.rounding import round_rows
+from zoo.ops.quantized.tensor import PIECE, Quantized
+
+LARGEST_WEIGHT = 2.0**17  # a scale is a float16
+
+
+def quantize_rows(matrix: Tensor, bits: int, name: str = "A weight") -> Iterator[tuple[int, Rows]]:
+    """Pieces of [rows, width], each with its first row. A row's result depends on no other row."""
+    step = -(-PIECE // matrix.shape[1])
+    for first in range(0, len(matrix), step):
+        piece = matrix[first : first + step].detach().float().contiguous()
+        low, high = map(float, piece.aminmax())
+        if not -LARGEST_WEIGHT <= low <= high <= LARGEST_WEIGHT:
+            raise InputError(
+                f"{name} holds NaN, infinity or a number beyond {LARGEST_WEIGHT:.0f}, and cannot be quantized. "
+                "Check the checkpoint; if it was cast to float16, load it as bfloat16."
+            )
+        yield first, round_rows(piece, bits)
+
+
+def quantize(weight: Tensor, bits: int, dtype: torch.dtype | None = None, name: str = "A weight") -> Quantized:
+    """`weight` is [features, width], or a stack of such."""
+    empty = functools.partial(_empty, device=weight.device)
+    result = Quantized.allocate(weight.shape, bits, dtype or weight.dtype, empty)
+    for first, rows in quantize_rows(weight.flatten(0, -2), bits, name):
+        result.write_rows(first, rows)
+    return result
+
+
+def _empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
