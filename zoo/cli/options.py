@@ -10,6 +10,7 @@ from zoo.errors import InputError, LoadError
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. By default the model's own.")]
+Quantize = Annotated[str | None, typer.Option(help="Store the weights as int8 or int4.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:0. By default a GPU if there is one.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
