@@ -21,6 +21,7 @@ from zoo.inference.tensor_parallel import split_model
 from zoo.inject.install import inject, require_unsharded
 from zoo.inject.match import Match, parts_of
 from zoo.inject.origin import has_method_from
+from zoo.inject.quantizing import parse_scheme
 from zoo.inject.swap import Override, original_class
 from zoo.parallel import World, join_world
 from zoo.policies.seq2seq import Seq2SeqPolicy
@@ -65,8 +66,10 @@ def init_inference(
     """
     for name in unknown:
         raise unknown_keyword("init_inference", name, inspect.signature(init_inference).parameters)
-    if used := [name for name, value in {"quantize": quantize, "offload": offload}.items() if value]:
-        raise UnsupportedError(f"This version of zoo does not implement {used[0]}. Leave it at its default.")
+    if offload:
+        raise UnsupportedError("This version of zoo does not implement offload. Leave it at its default.")
+    if (quantize := parse_scheme(quantize)) and tp_size != 1:
+        raise UnsupportedError("This version of zoo does not implement quantize with tp_size. Leave one out.")
     if tp_size != 1:
         world = choose_world(device, model)
         with world.together():
@@ -86,7 +89,7 @@ def init_inference(
     _check_arguments(model, revision, tp_size, tp_plan)
     if not parts_of(model):
         model, dtype = load_model(model, dtype, revision, trust_remote_code), None
-    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict)
+    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict, quantize=quantize)
     return model
 
 

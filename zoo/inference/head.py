@@ -14,6 +14,7 @@ from zoo.inject.origin import has_method_from, own_packages
 from zoo.inject.swap import original_class
 from zoo.inject.verify import head_is_plain
 from zoo.inject.watch import find_obstacle, is_patched
+from zoo.ops.quantized import Quantized, memory_of
 from zoo.policies.seq2seq import Seq2SeqPolicy
 
 
@@ -58,8 +59,9 @@ def _as_linear(head: nn.Linear, binding: Binding) -> ops.Linear | None:
         return None
     layout, tensors = binding.stack.layout, [head.weight] if head.bias is None else [head.weight, head.bias]
     for tensor in tensors:
-        is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided and tensor.is_contiguous()
-        if not is_plain or (tensor.dtype, tensor.device) != (layout.dtype, layout.device) or not tensor.data_ptr():
+        is_plain = type(tensor) in (nn.Parameter, Quantized) and tensor.layout == torch.strided
+        is_alike = (tensor.dtype, tensor.device) == (layout.dtype, layout.device)
+        if not (is_plain and is_alike and tensor.is_contiguous() and memory_of(tensor).data_ptr()):
             return None
     return ops.Linear(*(tensor.detach() for tensor in tensors))
 

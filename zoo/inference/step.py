@@ -13,6 +13,7 @@ from zoo.cache import KVCache, Memory
 from zoo.containers import Stack
 from zoo.graph import fills_batches, recorded_batch, replayable
 from zoo.inject.injection import Binding
+from zoo.inject.watch import address_of
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def borrow_step(
 ) -> Iterator[Step]:
     # A step keeps its head's memory alive, so no other head can appear at the same address.
     tensors = () if head is None else (head.weight, head.bias)
-    head_key = tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors if tensor is not None)
+    head_key = tuple((address_of(tensor), tensor.shape) for tensor in tensors if tensor is not None)
 
     def borrow() -> Step:
         rows = recorded_batch(binding.backend, batch)

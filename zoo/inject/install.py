@@ -19,10 +19,12 @@ from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
 from zoo.inject.match import Match, find_block_models, find_matches, is_served, join, parts_of, unfused_messages
 from zoo.inject.placement import place, unplace
+from zoo.inject.quantizing import parse_scheme, quantized, require_quantizable, schemes_in
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.traced.plan import TracedPlan
 from zoo.inject.traced.site import SITE, Sites
 from zoo.inject.watch import is_patched
+from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel.layers import part_of
 
 Model = TypeVar("Model")
@@ -83,6 +85,12 @@ class _Prepared:
     unknown: set[str] = field(default_factory=set)  # the paths that no policy knows
     waiting: dict[str, str] = field(default_factory=dict)  # unfused as it stands now; `report` looks again
 
+    def note_unquantized(self, model: nn.Module) -> None:
+        for path in self.record.skipped:
+            is_partly = schemes_in(model.get_submodule(path))
+            which = "Only the models with a policy inside it are" if is_partly else "It is not"
+            self.record.skipped[path] += f". {which} quantized"
+
     def install(self, model: nn.Module, overrides: Overrides) -> None:
         _remove(model)
         if self.traced:
@@ -109,21 +117,28 @@ def inject(
     verify: bool,
     strict: bool,
     allows_unknown: bool = False,
+    quantize: str | None = None,
 ) -> None:
     """`model` is a module or a pipeline. With `allows_unknown`, `strict` applies only to models that have a policy."""
     parts, prepared = parts_of(model), {}
     if offloaded := [name for name, part in parts.items() if name and compat.is_offloaded(part)]:
         raise InputError(f"The pipeline's {offloaded[0]} is offloaded. Call init_inference first, and then offload.")
+    if scheme := parse_scheme(quantize):
+        require_quantizable(model, scheme)
     with ExitStack() as undo:
         for name, part in parts.items():
             now, record = Record.of(part), Record.before_injection(part)
             record.backend = ops.select_backend(device).name
             undo.enter_context(_undone_on_error(part, now, converts=_needs_conversion(part, dtype, device)))
+            if scheme:  # before the cast, which would round the weights a first time
+                undo.enter_context(quantized(part, scheme, device, name))
             _convert(part, dtype, device)
             part.eval().requires_grad_(False)
             prepared[name] = _prepare(part, record, device, graph, verify)
         skipped: dict[str, str] = {}
         for name, ready in prepared.items():
+            if schemes_in(model):
+                ready.note_unquantized(parts[name])
             skipped |= {join(name, path): reason for path, reason in (ready.record.skipped | ready.waiting).items()}
         unknown = {join(name, path) for name, ready in prepared.items() for path in ready.unknown}
         for path, message in unfused_messages(model, skipped).items():
@@ -132,6 +147,8 @@ def inject(
             warnings.warn(message, ZooWarning, stacklevel=3)
         for name, ready in prepared.items():
             ready.install(parts[name], overrides)
+    if scheme:
+        return_freed_memory()
 
 
 def revert(model: Model) -> Model:
@@ -139,6 +156,7 @@ def revert(model: Model) -> Model:
     parts = require_parts(model, "revert").values()
     for part in parts:
         require_unsharded(part)
+        require_unquantized(part, "reverted")
     for part in parts:
         record = Record.before_injection(part)
         unplace(part, conv_weights(part))
@@ -164,11 +182,25 @@ def require_unsharded(model: nn.Module) -> None:
         raise InputError("This model is sharded over ranks. Call save_pretrained on all of them, and load that.")
 
 
+def require_unquantized(model: nn.Module, purpose: str) -> None:
+    if schemes := schemes_in(model):
+        raise UnsupportedError(
+            f"This model is quantized to {schemes[0]}, and cannot be {purpose}, as its original weights are gone. "
+            "Load the original model again."
+        )
+
+
+def _cannot_quantize(model: nn.Module, reason: object) -> UnsupportedError:
+    return UnsupportedError(f"zoo cannot run {type(model).__name__} quantized: {reason}. Use it without quantize.")
+
+
 def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool, verify: bool) -> _Prepared:
     ready, matches = _Prepared(record), list(find_matches(model, record.skipped))
     for path, found, policy in find_block_models(model):
         ready.plans.append(BlockPlan(found, Fusion(policy, graph, verify)))
         skipped = ready.plans[-1].survey(None, device).skipped
+        if (failure := ready.plans[-1].fusion.failed_probe()) and schemes_in(found):
+            raise _cannot_quantize(found, failure)
         ready.waiting |= {join(path, inner): reason for inner, reason in skipped.items()}
     if not (matches or ready.plans or record.skipped):
         record.skipped[""] = f"{type(model).__name__} holds no transformers model"
@@ -179,6 +211,8 @@ def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool
         try:
             _bind(match, injection)
         except UnsupportedError as error:
+            if schemes_in(match.backbone):  # the original code would widen every weight for every call
+                raise _cannot_quantize(match.root, error) from error
             record.skipped[path] = str(error)
             unserved |= {path: str(error)} if match.holders else {}  # the larger model may have set it up otherwise
             unplace(match.root)

@@ -1,7 +1,8 @@
 """Lays parameters out as the kernels read them. Values, names and shapes stay, and there is still one copy."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from zoo import compat
 from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
 from zoo.ops.diffusion.stacking import is_stacked, stack_into, whole_of
+from zoo.ops.quantized import GROUP, PANEL, Quantized
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -46,6 +48,32 @@ def place(
             if not rows.is_contiguous() or (arena is not None and id(parameter) in moving):
                 parameter.data = memory_for([parameter], rows.shape).copy_(rows).movedim(tuple(range(rows.ndim)), order)
     if arena is not None:
+        return_freed_memory()
+    if huge_pages and HAS_HUGE_PAGES:
+        _move_codes([weight for weight in module.parameters() if isinstance(weight, Quantized) and weight.is_cpu])
+
+
+def memory_for_codes(weights: Iterable[tuple[Sequence[int], int]], device: torch.device) -> Callable[..., Tensor]:
+    """The `empty` with which to allocate quantized weights of these shapes and bits."""
+    sizes = []
+    for (*stack, width), bits in weights:
+        groups = -(-math.prod(stack) // PANEL) * PANEL * -(-width // GROUP)
+        sizes += groups * GROUP * bits // 8, groups * torch.float16.itemsize
+    if device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE:
+        return Arena.holding(sizes).empty
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+def _move_codes(weights: list[Quantized]) -> None:
+    """Those of a copy of a model, or of one that came back from a GPU."""
+    weights = [weight for weight in weights if not (is_in_arena(weight.words) or weight.words.is_shared())]
+    sizes = [tensor.nbytes for weight in weights for tensor in (weight.words, weight.scales)]
+    if sum(sizes) >= HUGE_PAGE:
+        arena = Arena.holding(sizes)
+        for weight in weights:
+            with torch.inference_mode(False):
+                moved = [arena.empty(x.shape, x.dtype).copy_(x) for x in (weight.words, weight.scales)]
+            weight.words, weight.scales = moved
         return_freed_memory()
 
 

@@ -24,6 +24,7 @@ from zoo.inject.blocks.state import fusion_of
 from zoo.inject.injection import Fallback, Injection, injection_of
 from zoo.inject.install import RECORD, TRAINING, require_parts
 from zoo.inject.match import join, parts_of
+from zoo.inject.quantizing import schemes_in
 from zoo.inject.traced import plan as traced
 from zoo.inject.traced.site import site_of
 from zoo.parallel.layers import part_of
@@ -40,6 +41,7 @@ class Report:
     fallbacks: dict[str, int] = field(default_factory=dict)  # reason: calls that took the slow path
     graph: bool = False
     tp_size: int = 1
+    quantize: str | None = None
 
     def __repr__(self) -> str:
         table = Table(*COLUMNS, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -57,7 +59,8 @@ class Report:
         return f"<table><caption>{self._title()}</caption>{rows}</table>"
 
     def _title(self) -> str:
-        return f"zoo: {self.backend} back end, replay {'on' if self.graph else 'off'}, tp_size {self.tp_size}"
+        title = f"zoo: {self.backend} back end, replay {'on' if self.graph else 'off'}, tp_size {self.tp_size}"
+        return f"{title}, {self.quantize} weights" if self.quantize else title
 
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = [("fused", *row) for row in _grouped(self.fused)]
@@ -86,7 +89,7 @@ def report(model: Any) -> Report:
     parts = require_parts(model, "report")
     if training := vars(model).get(TRAINING):
         return copy.deepcopy(training.report)
-    result, injected = Report(), False
+    result, injected = Report(quantize=" and ".join(schemes_in(model)) or None), False
     fusions = set[object]()
     for name in list(parts):
         if training := vars(parts[name]).get(TRAINING):  # a component of a pipeline, whose weights may be sharded

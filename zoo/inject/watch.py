@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, compress
 from types import FunctionType
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zoo import compat
 from zoo.inject.swap import original_class
+from zoo.ops.quantized import Quantized
 
 
 class Snapshot:
@@ -39,7 +40,10 @@ class Snapshot:
         self._slots: list[Any] = [module._parameters for module in backbone.modules() if module._parameters]
         self._slots += [module._buffers for module in backbone.modules() if with_buffers and module._buffers]
         self._views = [parameter.detach() for parameter in self.parameters()]
-        self._addresses = list(map(Tensor.data_ptr, self._views))
+        self._are_plain = [not isinstance(view, Quantized) for view in self._views]
+        self._plain_views = list(compress(self._views, self._are_plain))
+        self._address: Any = Tensor.data_ptr if all(self._are_plain) else address_of
+        self._addresses = list(map(self._address, self._views))
 
     def parameters(self) -> list[Tensor]:
         return [parameter for slots in self._slots for parameter in slots.values() if parameter is not None]
@@ -60,10 +64,19 @@ class Snapshot:
     def same_memory(self) -> bool:
         parameters = self.parameters()
         try:
-            same_addresses = list(map(Tensor.data_ptr, parameters)) == self._addresses
-            return same_addresses and all(map(Tensor.is_set_to, parameters, self._views))
+            same_addresses = list(map(self._address, parameters)) == self._addresses
+            plain = compress(parameters, self._are_plain)
+            return same_addresses and all(map(Tensor.is_set_to, plain, self._plain_views))
         except RuntimeError:  # a tensor without storage
             return False
+
+
+def address_of(weight: Tensor) -> object:
+    """For a quantized one, all else that says which matrix it is, too."""
+    if not isinstance(weight, Quantized):
+        return weight.data_ptr()
+    window = weight.shape, weight.first_row, weight.first_column, weight.is_transposed
+    return weight.words.data_ptr(), weight.scales.data_ptr(), weight.dtype, window
 
 
 def helper_methods(cls: type) -> list[str]:

@@ -12,6 +12,7 @@ from zoo import compat, ops
 from zoo.containers import Container, Stack
 from zoo.containers.parts import MLP, Attention, Embedding, Mixture, Rotary
 from zoo.errors import UnsupportedError
+from zoo.ops.quantized import memory_of
 from zoo.parallel.layers import part_of
 from zoo.parallel.split import head_spans
 from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, Packed, StackSpec, StackWeights
@@ -215,5 +216,5 @@ def check_parameters(backbone: nn.Module, claimed: set[int], tokens: torch.Tenso
         is_wide = wide and f".{wide}." in name and (tokens.dtype, parameter.dtype) == (torch.float16, torch.float32)
         if parameter.device != tokens.device or not (is_wide or parameter.dtype == tokens.dtype):
             raise UnsupportedError(f"{name} is {parameter.dtype} on {parameter.device}, unlike the embedding")
-        if parameter.is_meta or not parameter.untyped_storage().nbytes():
+        if parameter.is_meta or not memory_of(parameter).untyped_storage().nbytes():
             raise UnsupportedError(f"{name} holds no data")

@@ -12,6 +12,7 @@ from zoo import compat, ops
 from zoo.compat.experts import DOWN, GATE_UP, are_plain
 from zoo.containers.parts import Rotary
 from zoo.errors import UnsupportedError
+from zoo.ops.quantized import Quantized
 from zoo.policies.description import AttentionSpec, Concatenated, Experts, Interleaved, Separate
 
 ACTIVATIONS: dict[str, ops.Activation] = {
@@ -29,6 +30,10 @@ ACTIVATIONS: dict[str, ops.Activation] = {
 }
 
 PLAIN_LINEARS = ("FalconLinear",)
+
+
+def is_linear(cls: type) -> bool:
+    return cls in (nn.Linear, Conv1D) or cls.__name__ in PLAIN_LINEARS
 
 
 def base_of(module: Any) -> Any:
@@ -60,7 +65,7 @@ class Reader:
 
     def linear(self, path: str) -> ops.Linear:
         module = self.find(path)
-        if type(module) not in (nn.Linear, Conv1D) and type(module).__name__ not in PLAIN_LINEARS:
+        if not is_linear(type(module)):
             raise self._unknown(path, "linear layer")
         weight = self._claim(module.weight)
         return ops.Linear(weight.t() if type(module) is Conv1D else weight, self._claim_any(module.bias))
@@ -142,7 +147,7 @@ class Reader:
         return ops.QKV(*map(ops.Heads, linears, counts, firsts, [stride] * 3, (run, 1, 1)))
 
     def _claim(self, parameter: Tensor) -> Tensor:
-        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        if type(parameter) not in (nn.Parameter, Quantized) or parameter.layout != torch.strided:
             raise UnsupportedError(f"a weight in {self.prefix or 'the model'} is not an ordinary dense parameter")
         self.claimed.add(id(parameter))
         return parameter.detach()  # holds the memory, even if the parameter is given other data
