@@ -33,18 +33,23 @@ i64 size_of(i64 dtype) {
   return with_type(dtype, [](auto type) { return sizeof type; });
 }
 
+Projection matrix_of(const ExpertsArgs& args, i64 first_row, i64 rows) {
+  Projection matrix{args.weights, nullptr, nullptr, rows, args.coding};
+  if (args.coding.bits) {
+    matrix.coding.first_row += first_row;
+  } else {
+    matrix.weight = (const char*)args.weights + first_row * args.input.width * size_of(args.dtype);
+  }
+  return matrix;
+}
+
 // One expert's matrix, as an op of projection.h whose tokens are a group's slots.
 template <bool UP>
 struct Expert {
   static constexpr i64 RUNS = UP ? 2 : 1;
   const ExpertsArgs& args;
   const Group group;
-  const Projection matrix{
-      (const char*)args.weights + group.expert * RUNS * args.features * args.input.width * size_of(args.dtype),
-      nullptr,
-      nullptr,
-      RUNS * args.features,
-      {}};
+  const Projection matrix = matrix_of(args, group.expert * RUNS * args.features, RUNS* args.features);
 
   i64 input_row(i64 token) const { return UP ? group.slots[token] / args.routing.top_k : group.slots[token]; }
 
@@ -97,7 +102,17 @@ struct Mixture {
     expert.finish(strip, tile);
   }
 
+  void multiply_rounded(const Group& group, Range part) const {
+    const Expert<UP> expert{args, group};
+    const i64 step = std::max<i64>(1, PANEL_BUDGET_BYTES / (PANEL_TOKENS * length)) * PANEL_TOKENS;
+    for (i64 first = 0; first < group.count; first += step) {
+      project_rounded_block(expert, args.input, {first, std::min(first + step, group.count)}, part, worker,
+                            [&](i64 token) { return expert.input_row(token); });
+    }
+  }
+
   void multiply(const Group& group, Range part) const {
+    if (args.coding.bits) return multiply_rounded(group, part);
     if (group.count <= MAX_DOT_TOKENS) {
       const Expert<UP> expert{args, group};
       Operand* const x = room_for(group.count);
@@ -123,8 +138,10 @@ struct Mixture {
     }
   }
 
+  // Quantized weights take one loop for any number of rows.
   bool is_bound_by_memory(const std::vector<Group>& groups) const {
-    return rows <= PANEL_TOKENS && rows * args.routing.top_k <= MAX_DOT_TOKENS * i64(groups.size());
+    return !args.coding.bits && rows <= PANEL_TOKENS &&
+           rows * args.routing.top_k <= MAX_DOT_TOKENS * i64(groups.size());
   }
 
   void up() const {
@@ -167,7 +184,7 @@ struct Mixture {
         for (const Group& group : groups) multiply_few({args, group}, input_of(group), index, width);
       });
     }
-    // As in project_many. By the mean group, which is the same for all threads.
+    // As in for_each_block. By the mean group, which is the same for all threads.
     i64 row_parts = std::clamp<i64>(slots / groups.size() / (2 * PANEL_TOKENS), 1, worker.team_size);
     while (worker.team_size % row_parts) row_parts--;
     const Range mine = split(rows, row_parts, worker.index % row_parts);

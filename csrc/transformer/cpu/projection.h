@@ -6,6 +6,7 @@
 #pragma once
 
 #include "products.h"
+#include "quantized.h"
 #include "worker.h"
 
 namespace zoo {
@@ -40,22 +41,33 @@ const typename Math::Stored* weights_of(const Run& run, i64 length) {
   return (const typename Math::Stored*)run.projection->weight + run.first * length;
 }
 
+template <class Op>
+const Projection& first_projection(const Op& op) {
+  return *op.strip(0, MAX_STRIP).runs[0].projection;
+}
+
 // Wide strips read memory in longer runs; narrow ones keep a large team busy.
 template <class Op>
-i64 dot_strip_width(const Op& op, const Worker& worker) {
+i64 dot_strip_width(const Op& op, const Worker& worker, i64 narrowest = 2 * DOT_ROWS) {
   i64 width = MAX_STRIP;
-  while (width > 2 * DOT_ROWS && op.strips(width) < 4 * worker.team_size) width /= 2;
+  while (width > narrowest && op.strips(width) < 4 * worker.team_size) width /= 2;
   return width;
 }
 
 template <class Op>
 Preview preview_strips(const Op& op, const Input& input, i64 dtype, const Worker& worker) {
-  const i64 width = dot_strip_width(op, worker);
+  const bool is_coded = first_projection(op).coding.bits;
+  const i64 width = is_coded ? dot_strip_width(op, worker, CODED_ROWS) : dot_strip_width(op, worker);
   const Range mine = worker.share(op.strips(width));
-  if (input.rows > MAX_DOT_TOKENS || mine.begin == mine.end) return {};
+  if (input.rows > (is_coded ? PANEL_TOKENS : MAX_DOT_TOKENS) || mine.begin == mine.end) return {};
   const Strip strip = op.strip(mine.begin, width);
   const i64 row_bytes = input.width * with_type(dtype, [](auto type) { return sizeof type; });
-  const auto start = [&](const Run& run) { return uintptr_t(run.projection->weight) + run.first * row_bytes; };
+  const auto start = [&](const Run& run) -> uintptr_t {
+    if (!is_coded) return uintptr_t(run.projection->weight) + run.first * row_bytes;
+    const CodedPanel panel(run.projection->weight, run.projection->coding, run.first, input.width);
+    prefetch(panel.scales, std::min(2 * input.width, 16 * CACHE_LINE));
+    return uintptr_t(panel.words);
+  };
   for (const void* small : {input.norm_weight, input.norm_bias}) {
     if (small) prefetch(small, row_bytes);
   }
@@ -119,8 +131,8 @@ void project_block(const Op& op, const Input& input, Range tokens, Range strips,
 }
 
 // Threads split the tokens first, as each then packs only its own, and the strips where tokens are too few.
-template <class Math, class Op>
-void project_many(const Op& op, const Input& input, const Worker& worker) {
+template <class Op, class Body>
+void for_each_block(const Op& op, const Input& input, i64 token_bytes, const Worker& worker, Body body) {
   const i64 vectors = ceil_div(input.rows, LANES);
   i64 token_parts = std::clamp<i64>(input.rows / (2 * PANEL_TOKENS), 1, worker.team_size);
   while (worker.team_size % token_parts) token_parts--;
@@ -128,15 +140,60 @@ void project_many(const Op& op, const Input& input, const Worker& worker) {
   const Range strips = split(op.strips(MAX_STRIP), worker.team_size / token_parts, worker.index / token_parts);
   if (strips.begin == strips.end) return;
 
-  const i64 panel_bytes = PANEL_TOKENS * input.width * sizeof(typename Math::Operand);
+  const i64 panel_bytes = PANEL_TOKENS * token_bytes;
   const i64 panels = ceil_div(mine.end - mine.begin, PANEL_VECS);
   const i64 blocks = ceil_div(panels, std::max<i64>(1, PANEL_BUDGET_BYTES / panel_bytes));
   const i64 begin = mine.begin * LANES, end = std::min(mine.end * LANES, input.rows);
   for (i64 b = 0; b < blocks; b++) {
     const Range part = split(panels, blocks, b);
     const Range tokens{begin + part.begin * PANEL_TOKENS, std::min(begin + part.end * PANEL_TOKENS, end)};
-    project_block<Math>(op, input, tokens, strips, worker);
+    body(tokens, strips);
   }
+}
+
+template <class Op>
+void finish_rounded(const Op& op, const Strip& strip, const RoundedTokens& x, Tile& tile) {
+  static_assert(MAX_STRIP == 2 * CODED_ROWS && PANEL_TOKENS <= MAX_ROUNDED_TOKENS);
+  for (i64 r = 0; r < strip.run_count; r++) {
+    x.multiply(*strip.runs[r].projection, strip.runs[r].first, strip.width, tile.values[r][0]);
+  }
+  op.finish(strip, tile);
+}
+
+// `row_of(token)` is the token's row of the input.
+template <class Op, class RowOf>
+void project_rounded_block(const Op& op, const Input& input, Range tokens, Range strips, const Worker& worker,
+                           RowOf row_of) {
+  const Coding& coding = first_projection(op).coding;
+  const i64 floats = RoundedTokens::floats(coding, input.width, PANEL_TOKENS);
+  float* const memory = worker.scratch(ceil_div(tokens.end - tokens.begin, PANEL_TOKENS) * floats);
+  Tile tile;
+  for (i64 s = strips.begin; s < strips.end; s++) {
+    for (i64 p = 0; (tile.first_token = tokens.begin + p * PANEL_TOKENS) < tokens.end; p++) {
+      tile.tokens = std::min(PANEL_TOKENS, tokens.end - tile.first_token);
+      const RoundedTokens x(coding, input.width, tile.tokens, memory + p * floats);
+      for (i64 t = 0; s == strips.begin && t < tile.tokens; t++) x.read(t, input, row_of(tile.first_token + t));
+      finish_rounded(op, op.strip(s, MAX_STRIP), x, tile);
+    }
+  }
+}
+
+template <class Op>
+void project_rounded(const Op& op, const Input& input, const Worker& worker) {
+  const Coding& coding = first_projection(op).coding;
+  if (input.rows > PANEL_TOKENS) {
+    const i64 token_bytes = count_groups(coding, input.width) * sizeof(Rounded) << coding.exact;
+    return for_each_block(op, input, token_bytes, worker, [&](Range tokens, Range strips) {
+      project_rounded_block(op, input, tokens, strips, worker, [](i64 token) { return token; });
+    });
+  }
+  const RoundedTokens x(coding, input.width, input.rows,
+                        worker.scratch(RoundedTokens::floats(coding, input.width, input.rows)));
+  for (i64 t = 0; t < input.rows; t++) x.read(t, input, t);
+  const i64 width = dot_strip_width(op, worker, CODED_ROWS);
+  Tile tile;
+  tile.first_token = 0, tile.tokens = input.rows;
+  worker.balance(op.strips(width), [&](i64 index) { finish_rounded(op, op.strip(index, width), x, tile); });
 }
 
 // The epilogue alone, over products that a library made.
@@ -164,10 +221,13 @@ void finish_products(const Op& op, i64 rows, i64 dtype, const Worker& worker) {
 
 template <class Op>
 void project(const Op& op, const Input& input, i64 dtype, const Worker& worker) {
-  if (op.strip(0, MAX_STRIP).runs[0].projection->product) return finish_products(op, input.rows, dtype, worker);
+  if (first_projection(op).product) return finish_products(op, input.rows, dtype, worker);
+  if (first_projection(op).coding.bits) return project_rounded(op, input, worker);
   with_math(dtype, input.width, [&](auto math) {
-    if (input.rows <= MAX_DOT_TOKENS) return project_few<decltype(math)>(op, input, worker);
-    project_many<decltype(math)>(op, input, worker);
+    using Math = decltype(math);
+    if (input.rows <= MAX_DOT_TOKENS) return project_few<Math>(op, input, worker);
+    for_each_block(op, input, input.width * sizeof(typename Math::Operand), worker,
+                   [&](Range tokens, Range strips) { project_block<Math>(op, input, tokens, strips, worker); });
   });
 }
 

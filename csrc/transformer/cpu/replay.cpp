@@ -93,6 +93,7 @@ void dispatch(const void* args, const Worker& worker) {
     case OP_ATTENTION: return run(*(const AttentionArgs*)args, worker);
     case OP_SAMPLE: return run(*(const SampleArgs*)args, worker);
     case OP_ADVANCE: return run(*(const AdvanceArgs*)args, worker);
+    case OP_QUANTIZE: return run(*(const QuantizeArgs*)args, worker);
     case OP_READ: return run(*(const ReadArgs*)args, worker);
     case OP_MATMUL: return run(*(const MatmulArgs*)args, worker);
     case OP_RESIDUAL_NORM: return run(*(const ResidualNormArgs*)args, worker);

@@ -1,5 +1,6 @@
 // The ops that treat each row alone: embedding, norm, the RoPE table, and moving on to the next token.
 #include "norm.h"
+#include "quantized.h"
 #include "worker.h"
 
 namespace zoo {
@@ -8,9 +9,12 @@ void run(const EmbedArgs& args, const Worker& worker) {
   const auto [begin, end] = worker.share(args.rows);
   for (i64 row = begin; row < end; row++) {
     const i64 id = args.ids[row] - args.first;
+    const bool is_own = id >= 0 && id < args.count, is_coded = args.coding.bits;
+    if (is_own && is_coded) widen_row(args.table, args.coding, id, args.width, args.out + row * args.width);
     for (i64 i = 0; i < args.width; i += LANES) {
       const i64 at = row * args.width + i, left = args.width - i;
-      Vec x = id >= 0 && id < args.count ? load_as(args.dtype, args.table, id * args.width + i, left) : Vec{};
+      Vec x{};
+      if (is_own) x = is_coded ? load(args.out + at, left) : load_as(args.dtype, args.table, id * args.width + i, left);
       if (args.residual) x += load(args.residual + at, left);
       store(args.out + at, x, left);
     }

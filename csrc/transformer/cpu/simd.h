@@ -69,6 +69,14 @@ ZOO_INLINE Ints lane_indices() {
   return indices;
 }
 
+// Keeps a value in its register. With none to spare, GCC would move the sums about and load operands again.
+template <class V>
+ZOO_INLINE void hold([[maybe_unused]] V& value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+}
+
 // ---- Loads and stores, converting from and to the three float types ----
 
 ZOO_INLINE Bits load_halves(const void* from) {
@@ -195,6 +203,28 @@ ZOO_INLINE V zip_lanes(V a, V b, std::index_sequence<Lane...>) {
 template <size_t Half, class V>
 ZOO_INLINE V zip(V a, V b) {
   return zip_lanes<Half>(a, b, std::make_index_sequence<sizeof(V) / 4>{});
+}
+
+template <size_t Distance, class V, size_t... Lane>
+ZOO_INLINE V swap_lanes(V x, std::index_sequence<Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{int(Lane ^ Distance)...});
+#endif
+}
+
+template <size_t Distance, class V>
+ZOO_INLINE V swap_lanes(V x) {
+  return swap_lanes<Distance>(x, std::make_index_sequence<LANES>{});
+}
+
+// Merges all lanes, and gives the result in each.
+template <size_t Distance = LANES / 2, class V, class Merge>
+ZOO_INLINE V across_lanes(V x, Merge merge) {
+  x = merge(x, swap_lanes<Distance>(x));
+  if constexpr (Distance > 1) return across_lanes<Distance / 2>(x, merge);
+  return x;
 }
 
 ZOO_INLINE void transpose(Vec (&rows)[LANES]) {

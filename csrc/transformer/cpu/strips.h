@@ -21,13 +21,6 @@ struct WeightFetcher {
   }
 };
 
-// Keeps a value in its register. With none to spare, GCC would move the sums about and load operands again.
-ZOO_INLINE void hold([[maybe_unused]] Vec& value) {
-#if defined(__AVX2__)
-  asm("" : "+v"(value));
-#endif
-}
-
 // Operands hold up to DEPTH units, padded with zeros to a multiple of PRODUCT_UNROLL. Rows are padded to MAX_ROWS.
 template <class Math, i64 DEPTH, i64 STRIP>
 struct StripProduct {

@@ -96,6 +96,7 @@ void run(const RotateArgs&, const Worker&);
 void run(const AttentionArgs&, const Worker&);
 void run(const SampleArgs&, const Worker&);
 void run(const AdvanceArgs&, const Worker&);
+void run(const QuantizeArgs&, const Worker&);
 void run(const ReadArgs&, const Worker&);
 void run(const MatmulArgs&, const Worker&);
 void run(const ResidualNormArgs&, const Worker&);
