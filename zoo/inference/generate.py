@@ -1,10 +1,11 @@
-"""The methods that take the place of `generate` and of its sampling loop.
+"""The methods that take the place of `generate`, and of its sampling and assisted loops.
 
-transformers still prepares every call. Beam search and assisted decoding keep its loops, over the fused `forward`.
+transformers still prepares every call. Beam search keeps its loop, over the fused `forward`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,15 +17,15 @@ from zoo import compat, ops
 from zoo.cache import KVCache, require_cache_memory
 from zoo.compat import seq2seq
 from zoo.errors import InputError
+from zoo.inference.binding import bind_with_head
 from zoo.inference.decode import Picker, ReplayLoop, Transcript, decode_by_forward
 from zoo.inference.forward import inside_generate
-from zoo.inference.head import read_head
 from zoo.inference.request import check_positions, input_shape, read_mask
 from zoo.inference.rules import Rules, read_rules
 from zoo.inference.seq2seq import memory_behind
-from zoo.inference.step import borrow_step
-from zoo.inject.injection import Binding, Fallback, injection_of
-from zoo.inject.install import backbone_of
+from zoo.inference.speculation import Cursor, SpeculativeLoop, read_drafting
+from zoo.inference.step import Continuation, borrow_step
+from zoo.inject.injection import Binding
 
 
 def checked_generate(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,8 +57,7 @@ def fused_sample(
     **arguments: Any,
 ) -> Any:
     config = generation_config
-    found = None if synced_gpus or not _loop_serves(config, arguments) else _bind(model)
-    if found is None or not _model_allows(found[0], config, input_ids, arguments):
+    if synced_gpus or (found := _bind(model, config, input_ids, arguments)) is None:
         return original(
             model, input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **arguments
         )
@@ -69,10 +69,59 @@ def fused_sample(
 
     logits = steps.prefill(input_ids)
     if rules.fit_in_a_step and not transcript.keeps_scores:
-        _decode_by_replay(binding, head, rules, transcript, logits, arguments)
+        batch = len(logits)
+        with _continuation(binding, batch, arguments) as start, borrow_step(binding, batch, head, start.memory) as step:
+            picker = Picker(binding, step.sampling(batch), rules, transcript)
+            ReplayLoop(picker, step, start.cache, start.mask).run(logits, start.positions)
     else:
         state = ops.SampleState(logits.new_zeros(len(logits), dtype=torch.int64), binding.stack.vocab_of(head))
         decode_by_forward(Picker(binding, state, rules, transcript), logits, steps)
+    return _finish(binding, transcript, config, streamer, arguments)
+
+
+def fused_assisted(
+    original: Callable[..., Any],
+    model: Any,
+    /,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: GenerationConfig,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    inputs_tensor: Tensor | None = None,
+    assistant_model: Any = None,
+    assistant_tokenizer: Any = None,
+    tokenizer: Any = None,
+    **arguments: Any,
+) -> Any:
+    def by_transformers() -> Any:
+        given = input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, inputs_tensor
+        return original(model, *given, assistant_model, assistant_tokenizer, tokenizer, **arguments)
+
+    config = generation_config
+    rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
+    is_served = len(input_ids) == 1 and not synced_gpus and assistant_tokenizer is None and not rules.run_user_code
+    if not is_served or (found := _bind(model, config, input_ids, arguments)) is None:
+        return by_transformers()
+    binding, head = found
+    make_drafter = read_drafting(model, binding, config, assistant_model, input_ids, inputs_tensor, arguments)
+    if make_drafter is None:
+        return by_transformers()
+
+    transcript = Transcript(input_ids, config, None)
+    _check_reach(binding, rules, input_ids, _of_decoder(arguments))
+    logits = compat.ForwardSteps(model, config, arguments).prefill(input_ids)
+    with _continuation(binding, 1, arguments) as start, ExitStack() as loans:
+        cursor = Cursor(binding, head, start, loans)
+        picker = Picker(binding, cursor.sampling, rules, transcript)
+        SpeculativeLoop(picker, cursor, make_drafter(rules, loans), streamer).run(logits)
+    return _finish(binding, transcript, config, streamer, arguments)
+
+
+def _finish(
+    binding: Binding, transcript: Transcript, config: GenerationConfig, streamer: Any, arguments: dict[str, Any]
+) -> Any:
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
@@ -85,10 +134,10 @@ def fused_sample(
     )
 
 
-def _decode_by_replay(
-    binding: Binding, head: ops.Linear, rules: Rules, transcript: Transcript, logits: Tensor, arguments: dict[str, Any]
-) -> None:
-    layout, batch, memory = binding.stack.layout, len(logits), None
+@contextmanager
+def _continuation(binding: Binding, batch: int, arguments: dict[str, Any]) -> Iterator[Continuation]:
+    """After the prompt. In the end the caller's cache shows all that the steps have added."""
+    layout, memory = binding.stack.layout, None
     if binding.stack.cross_attentions:
         shape = torch.Size([batch, arguments[compat.CACHE].cross_attention_cache.get_seq_length()])
         padding = read_mask(arguments.get("attention_mask"), shape, 0, layout.device)
@@ -98,9 +147,7 @@ def _decode_by_replay(
     if (position_ids := arguments.get("position_ids")) is None:
         position_ids = binding.policy.default_positions(torch.arange(cache.length, device=layout.device), mask)
     try:
-        with borrow_step(binding, batch, head, memory) as step:
-            picker = Picker(binding, step.sampling(batch), rules, transcript)
-            ReplayLoop(picker, step, cache, mask).run(logits, position_ids[..., -1].long() + 1)
+        yield Continuation(cache, mask, memory, position_ids[..., -1].long() + 1)
     finally:
         cache.publish(arguments[compat.CACHE])
 
@@ -132,20 +179,11 @@ def _model_allows(binding: Binding, config: GenerationConfig, input_ids: Tensor,
     return not starts_over and compat.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
 
 
-def _bind(model: Any) -> tuple[Binding, ops.Linear] | None:
-    backbone = backbone_of(model)
-    if (injection := injection_of(backbone)) is None:
-        return None
-    try:
-        binding = injection.for_call(backbone)
-    except Fallback:
-        return None  # each `forward` counts it
-    try:
-        with injection.lock:
-            return binding, read_head(model, backbone, binding)
-    except Fallback as reason:
-        injection.count(str(reason))
-        return None
+def _bind(
+    model: Any, config: GenerationConfig, input_ids: Tensor, arguments: dict[str, Any]
+) -> tuple[Binding, ops.Linear] | None:
+    found = bind_with_head(model) if _loop_serves(config, arguments) else None
+    return found if found and _model_allows(found[0], config, input_ids, arguments) else None
 
 
 def _check_reach(binding: Binding, rules: Rules, input_ids: Tensor, arguments: dict[str, Any]) -> None:

@@ -44,7 +44,15 @@ class Rules:
     @property
     def fit_in_a_step(self) -> bool:
         """Whether no processor, and no user's code, has to run between two steps."""
-        return not self.processors and all(type(c).__module__.startswith("transformers.") for c in self.criteria)
+        return not (self.processors or self.run_user_code)
+
+    @property
+    def run_user_code(self) -> bool:
+        """Which may change the model, the tokens or the cache."""
+        kinds = map(type, (*self.processors, *self.criteria))
+        return any(
+            k is hf.PrefixConstrainedLogitsProcessor or not k.__module__.startswith("transformers.") for k in kinds
+        )
 
     def load(self, state: ops.SampleState, prompt: Tensor) -> None:
         vocab, device = len(state.stops), state.stops.device

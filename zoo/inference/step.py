@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,16 @@ from zoo.containers import Stack
 from zoo.graph import fills_batches, recorded_batch, replayable
 from zoo.inject.injection import Binding
 from zoo.inject.watch import address_of
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Where the steps go on after a prompt."""
+
+    cache: KVCache
+    mask: Tensor | None  # boolean; None without padding
+    memory: Memory | None
+    positions: Tensor  # of each sequence's next token
 
 
 @dataclass(frozen=True)
@@ -30,22 +41,24 @@ class Step:
     """Feeds one token a sequence, for a batch of up to `rows`.
 
     `run()` returns hidden states. With a head it returns logits, leaves the next tokens in the buffer that
-    it read, and moves the positions and the cache on by one.
+    it read, and moves the positions and the cache on by one. A step for `scored` tokens a sequence returns
+    the logits after each, and neither picks nor moves.
     """
 
-    def __init__(self, binding: Binding, rows: int, head: ops.Linear | None) -> None:
+    def __init__(self, binding: Binding, rows: int, head: ops.Linear | None, scored: int = 0) -> None:
         stack, backend = binding.stack, binding.backend
         self._rotary, frequencies = stack.rotary, stack.frequencies(1)
         with torch.inference_mode(False):  # later calls write to these from outside inference mode
-            tokens = torch.zeros(rows, dtype=torch.int64, device=stack.layout.device)
-            view = functools.partial(ops.CacheView, stack.layout, rows, tokens=1, has_filler=fills_batches(backend))
+            self._inputs = torch.zeros(2, rows * (scored or 1), dtype=torch.int64, device=stack.layout.device)
+            tokens, positions = self._inputs
+            view = functools.partial(ops.CacheView, stack.layout, rows, scored or 1, has_filler=fills_batches(backend))
             self.buffers = buffers = Buffers(
                 tokens=tokens,
-                positions=torch.zeros_like(tokens),
+                positions=positions,
                 frequencies=None if frequencies is None else frequencies.clone(),
                 cache=view(),
                 memory=view(is_fixed=True) if stack.cross_attentions else None,
-                sampling=None if head is None else ops.SampleState(tokens, stack.vocab_of(head)),
+                sampling=None if head is None or scored else ops.SampleState(tokens, stack.vocab_of(head)),
             )
             function = functools.partial(_run, stack, buffers, head)
             self.run = replayable(
@@ -61,6 +74,10 @@ class Step:
             buffers.tokens[:batch] = tokens
         self.set_length(length)
 
+    def feed(self, tokens: list[int], position: int) -> None:
+        """For a step that scores one sequence's `tokens`, from that row of the position table on."""
+        self._inputs.copy_(torch.from_numpy(np.array([tokens, range(position, position + len(tokens))], np.int64)))
+
     def sampling(self, batch: int) -> ops.SampleState:
         assert self.buffers.sampling is not None
         return self.buffers.sampling.first(batch)
@@ -74,27 +91,28 @@ class Step:
 def _run(stack: Stack, buffers: Buffers, head: ops.Linear | None) -> Tensor:
     context = stack.context(buffers.cache, buffers.positions, buffers.frequencies, buffers.memory)
     x = stack.forward(buffers.tokens, buffers.positions, context)
-    if head is None or buffers.sampling is None:
+    if head is None:
         return stack.hidden_state(x)
     logits = stack.logits(x, head)
-    ops.sample(logits, buffers.sampling)
-    ops.advance(buffers.positions, buffers.cache)
+    if buffers.sampling is not None:
+        ops.sample(logits, buffers.sampling)
+        ops.advance(buffers.positions, buffers.cache)
     return logits
 
 
 def _rehearse(stack: Stack, buffers: Buffers, seed: int) -> list[Tensor]:
     """Other tokens, positions, cache, length and padding for each seed, so that anything frozen in a graph shows."""
-    embedding, rows, past = stack.embedding, len(buffers.tokens), 2 + seed
-    counting = torch.arange(rows, device=stack.layout.device) + seed
+    embedding, rows, past = stack.embedding, buffers.cache.batch, 2 + seed
+    counting = torch.arange(len(buffers.tokens), device=stack.layout.device) + seed
     buffers.tokens.copy_(counting * 7 % embedding.vocab)
     buffers.positions.copy_(counting if embedding.positions is None else counting % len(embedding.positions))
 
     def make_up(view: ops.CacheView) -> Tensor:
-        cache = KVCache(stack.layout, rows, past + 1, kept=False)
+        cache = KVCache(stack.layout, rows, past + view.tokens, kept=False)
         slot = cache.storage[0]
         slot.copy_((torch.arange(slot.numel(), device=slot.device) + seed).float().sin().view_as(slot))
         cache.length = past
-        cache.attach(view, (counting[:, None] % 2 == 0) if seed else None)
+        cache.attach(view, (counting[:rows, None] % 2 == 0) if seed else None)
         return slot
 
     slots = [make_up(view) for view in (buffers.cache, buffers.memory) if view is not None]
@@ -105,7 +123,7 @@ def _rehearse(stack: Stack, buffers: Buffers, seed: int) -> list[Tensor]:
 
 @contextmanager
 def borrow_step(
-    binding: Binding, batch: int, head: ops.Linear | None = None, memory: Memory | None = None
+    binding: Binding, batch: int, head: ops.Linear | None = None, memory: Memory | None = None, scored: int = 0
 ) -> Iterator[Step]:
     # A step keeps its head's memory alive, so no other head can appear at the same address.
     tensors = () if head is None else (head.weight, head.bias)
@@ -113,7 +131,7 @@ def borrow_step(
 
     def borrow() -> Step:
         rows = recorded_batch(binding.backend, batch)
-        loan = binding.steps.lend((rows, head_key), lambda: Step(binding, rows, head))
+        loan = binding.steps.lend((rows, head_key, scored), lambda: Step(binding, rows, head, scored))
         return loans.enter_context(loan)
 
     with ExitStack() as loans:

@@ -1,0 +1,144 @@
+"""A smaller injected model that drafts on its own recorded steps."""
+
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from zoo import compat, ops
+from zoo.cache import KVCache
+from zoo.compat import seq2seq
+from zoo.containers import Stack
+from zoo.inference.request import read_mask
+from zoo.inference.rules import Rules
+from zoo.inference.seq2seq import memory_behind
+from zoo.inference.speculation.cursor import Cursor
+from zoo.inference.speculation.drafts import Drafter, Odds, Prices, weight_bits
+from zoo.inference.step import Continuation
+from zoo.inject.injection import Binding
+from zoo.inject.install import backbone_of
+
+PRIORS = (0.4, 0.65, 0.85, 0.95)  # that a guess is right, by the quarter in which its own probability lies
+PRIOR = 0.8  # that one is right before it is made
+RECOVERY = 1 / 64  # how fast an idle assistant regains trust, as only a draft shows whether it has got better
+MAX_PRICE = 0.5  # of an assistant's step. Size is a rough guide, and the user has asked for this one
+CATCH_UP = 8  # tokens a step
+
+
+@dataclass(frozen=True)
+class Helper:
+    """An assistant model, and what the call asks of it."""
+
+    model: Any
+    binding: Binding
+    head: ops.Linear
+    least_confidence: float  # a draft ends with a token that is less likely than this
+    source: Tensor | None  # ids for its encoder
+    source_mask: Tensor | None
+
+
+class Assistant(Drafter):
+    """Guesses its most likely token, also where the model samples."""
+
+    def __init__(
+        self, helper: Helper, tokens: list[int], target: Stack, prices: Prices, rules: Rules, loans: ExitStack
+    ) -> None:
+        stack = helper.binding.stack
+        self._helper, self._tokens, self._prices, self._loans = helper, tokens, prices, loans
+        self._rules = replace(rules, settings=replace(rules.settings, greedy=True), unpenalized=0)
+        self._price = min(_size(stack) / _size(target), MAX_PRICE) + prices.token  # to make a guess and check it
+        self._team = target.team if stack.team is None else None  # ranks that each run a copy, which may round apart
+        self._odds, self._trust = Odds(PRIORS), Odds([PRIOR])
+        self._guesses: deque[tuple[int, int]] = deque()  # tokens and grades, not yet compared
+        self._cursor: Cursor | None = None
+        self._right = 0  # how many tokens in the cache are the sequence's
+        with torch.inference_mode(False):
+            picked = torch.zeros(1, dtype=torch.int64, device=stack.layout.device)
+            self._state = ops.SampleState(picked, stack.vocab_of(helper.head))
+
+    def add(self, token: int) -> None:
+        self._tokens.append(token)
+        if not self._guesses:
+            self._trust.rates[0] += RECOVERY * (1 - self._trust.rates[0])
+            return
+        guess, grade = self._guesses.popleft()
+        self._odds.note(grade, guess == token)
+        self._trust.note(0, guess == token)
+        if guess != token:
+            self._guesses.clear()
+        elif self._guesses:  # the last guess was never fed
+            self._right += 1
+
+    def draft(self, wanted: int, room: int) -> list[int]:
+        table = self._helper.binding.stack.embedding.position_limit
+        count = min(wanted, room - 1, self._prices.most_tokens, table - len(self._tokens) + 1)
+        chances = self._guess(count) if count > 0 and self._trust.rates[0] > self._price else []
+        draft = self._prices.fit([guess for guess, _ in self._guesses], chances, room) if chances else []
+        if self._team is None or not self._prices.most_tokens:
+            return draft
+        mine = [] if self._team.rank else draft
+        agreed = self._team.largest(*mine, *[-1] * (self._prices.most_tokens - len(mine)))
+        return [token for token in agreed if token >= 0]
+
+    def _guess(self, count: int) -> list[float]:
+        """Fills `_guesses`, and returns for each the chance that all up to it are right."""
+        cursor = self._cursor = self._cursor or self._prefill()
+        logits, state = self._catch_up(cursor), self._state
+        self._rules.load(state, torch.tensor([self._tokens]))
+        self._guesses.clear()
+        chance, chances = 1.0, []
+        while True:
+            cursor.binding.call(ops.sample, logits, state)
+            guess = int(state.tokens)
+            confidence = float(logits.softmax(-1)[0, guess].nan_to_num())
+            grade = min(int(confidence * len(PRIORS)), len(PRIORS) - 1)
+            self._guesses.append((guess, grade))
+            chances.append(chance := chance * self._odds.rates[grade])
+            is_last = len(chances) == count or guess in self._rules.stops or confidence < self._helper.least_confidence
+            if is_last or chance * self._trust.rates[0] <= self._price:
+                return chances
+            logits = cursor.score([guess])
+            cursor.move(1)
+
+    def _catch_up(self, cursor: Cursor) -> Tensor:
+        """Takes wrong guesses back and feeds what is new. Returns the last logits."""
+        cursor.move(min(self._right, len(self._tokens) - 1) - cursor.position)
+        while True:
+            tokens = self._tokens[cursor.position : cursor.position + CATCH_UP]
+            if len(tokens) > 2 and cursor.room() >= CATCH_UP:
+                logits = cursor.score(tokens + [0] * (CATCH_UP - len(tokens)))
+            else:
+                logits = cursor.score(tokens := tokens[:2])
+            cursor.move(len(tokens))
+            if cursor.position == len(self._tokens):
+                self._right = cursor.position
+                return logits[len(tokens) - 1 : len(tokens)]
+
+    def _prefill(self) -> Cursor:
+        """All but the last token."""
+        helper, binding = self._helper, self._helper.binding
+        layout, memory = binding.stack.layout, None
+        ids = torch.tensor([self._tokens[:-1]], dtype=torch.int64, device=layout.device)
+        if helper.source is None:
+            cache = DynamicCache()
+            if ids.numel():
+                backbone_of(helper.model)(input_ids=ids, use_cache=True, **{compat.CACHE: cache})
+        else:
+            source, both = helper.source.to(layout.device), seq2seq.new_cache(helper.model.config)
+            mask = None if helper.source_mask is None else helper.source_mask.to(layout.device)
+            helper.model(source, mask, decoder_input_ids=ids, use_cache=True, **{compat.CACHE: both})
+            cache = both.self_attention_cache
+            memory = memory_behind(binding, both, 1, read_mask(mask, source.shape, 0, layout.device))
+        self._right = ids.numel()
+        start = Continuation(KVCache.behind(cache, layout, 1, 1), None, memory, torch.tensor([self._right]))
+        return Cursor(binding, helper.head, start, self._loans)
+
+
+def _size(stack: Stack) -> int:
+    """About the bits that a step reads, by figures that are the same on all ranks."""
+    width = stack.embedding.tokens.shape[1]
+    return (12 * width * len(stack.blocks) + stack.embedding.vocab) * width * weight_bits(stack)
