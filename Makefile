@@ -57,7 +57,7 @@ test-cuda: .venv/.extra-dev
 	$(BIN)/pytest -q tests/cuda --ignore-glob 'tests/cuda/test_*kernels.py'
 
 # Needs a GPU, and installs nothing: it runs this checkout on the torch that $(PYTHON) has.
-ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels diffusion_kernels expert_kernels models flash training_libraries training tensor_parallel)
+ON_GPU := $(patsubst %,tests/cuda/test_%.py,kernels training_kernels diffusion_kernels expert_kernels quantized_kernels models quantized_models flash training_libraries training tensor_parallel)
 # cuda-bindings asks the driver for functions that it may lack, which would count as errors.
 SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no
 test-gpu:
@@ -66,8 +66,8 @@ test-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu_training.py
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu_diffusion.py
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(wordlist 1,4,$(ON_GPU)) -k each_form
-	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(wordlist 1,4,$(ON_GPU)) -k 'each_form or every_filter'
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) $(PYTHON) -m pytest -q --gpu $(wordlist 1,5,$(ON_GPU)) -k each_form
+	$(SANITIZER) --tool racecheck $(PYTHON) -m pytest -q --gpu $(wordlist 1,5,$(ON_GPU)) -k 'each_form or every_filter'
 
 sweep: .venv/.extra-dev
 	$(BIN)/python -m tests.sweep

@@ -1,7 +1,8 @@
-"""bf16 decode at batch 1 on a GPU, beside compiled transformers. Random weights, so it needs no network."""
+"""bf16, int8 and int4 decode at batch 1 on a GPU, beside compiled transformers. Random weights, so no network."""
 
 import argparse
 import copy
+import functools
 import time
 
 import torch
@@ -12,6 +13,7 @@ import zoo
 from zoo.observe.speed import bytes_per_step, interleaved
 
 PROMPT = 32
+SCHEMES = ("int8", "int4")
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "eos_token_id": None}
 # The shape, and the share of copy bandwidth to reach.
 SHAPES = {
@@ -32,10 +34,15 @@ def seconds(device: torch.device, work) -> float:
     return time.perf_counter() - start
 
 
-def measure(shape: dict, share: float, device: torch.device, rounds: int, tokens: int, copy_bytes: int) -> list[Result]:
+def measure(
+    shape: dict, share: float, device: torch.device, rounds: int, tokens: int, copy_bytes: int, schemes: tuple = SCHEMES
+) -> list[Result]:
     with device:
         plain = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).eval()
     fused = zoo.init_inference(copy.deepcopy(plain), device=device, strict=True)
+    quantized = {
+        name: zoo.init_inference(copy.deepcopy(plain), device=device, strict=True, quantize=name) for name in schemes
+    }
     prompt = torch.randint(shape["vocab_size"], (1, PROMPT), device=device)
     source, sink = torch.empty(2, copy_bytes, dtype=torch.uint8, device=device)
 
@@ -53,19 +60,30 @@ def measure(shape: dict, share: float, device: torch.device, rounds: int, tokens
     compiled = {"cache_implementation": "static", "compile_config": CompileConfig(mode="reduce-overhead")}
     compiled["max_cache_len"] = PROMPT + tokens + 2  # one cache shape for both lengths, so one compilation
     runs = {"copy": copy_bandwidth, "zoo": lambda: decode_rate(fused), "peer": lambda: decode_rate(plain, **compiled)}
+    runs |= {name: functools.partial(decode_rate, model) for name, model in quantized.items()}
     runs["peer"]()  # reduce-overhead records its graph only on a later run than the one that compiles
     rate = interleaved(runs, rounds)
-    report = zoo.report(fused)
-    assert (report.backend, report.graph, report.fallbacks) == ("cuda", True, {}), report
+    for report in map(zoo.report, (fused, *quantized.values())):
+        assert (report.backend, report.graph, report.fallbacks) == ("cuda", True, {}), report
     assert device.type != "cuda" or hasattr(plain, "_compiled_call"), "transformers did not compile"
-    read = [per_second * bytes_per_step(fused) for per_second in rate["zoo"]]
-    return [
+
+    def share_of_copy(name: str, model: torch.nn.Module) -> list[float]:
+        return ratios([per_second * bytes_per_step(model) for per_second in rate[name]], rate["copy"])
+
+    results = [
         Result("copy bandwidth, GB/s", [value / 1e9 for value in rate["copy"]]),
         Result("zoo, tokens/s", rate["zoo"]),
         Result("compiled transformers, tokens/s", rate["peer"]),
-        Result("share of copy bandwidth", ratios(read, rate["copy"]), share),
+        Result("share of copy bandwidth", share_of_copy("zoo", fused), share),
         Result("zoo / compiled transformers", ratios(rate["zoo"], rate["peer"]), 1),
     ]
+    for name, model in quantized.items():
+        results += [
+            Result(f"zoo {name}, tokens/s", rate[name]),
+            Result(f"{name}: share of copy bandwidth", share_of_copy(name, model)),
+            Result(f"{name} / bf16", ratios(rate[name], rate["zoo"])),
+        ]
+    return results
 
 
 def main() -> None:

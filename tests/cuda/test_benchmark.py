@@ -17,13 +17,14 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
 
 
-def test_the_gpu_benchmark_runs_on_the_executor(executor):
+@pytest.mark.parametrize("schemes", [(), pytest.param(("int8", "int4"), marks=pytest.mark.slow)])
+def test_the_gpu_benchmark_runs_on_the_executor(executor, schemes):
     import gpu
 
     shape, share = gpu.SHAPES["Llama-3.2-1B"]
-    results = gpu.measure(shape | SMALL, share, torch.device("cpu"), 1, 4, 1 << 10)
-    assert [result.target for result in results] == [None, None, None, 0.6, 1]
-    assert executor.replays > 2 * 4
+    results = gpu.measure(shape | SMALL, share, torch.device("cpu"), 1, 4, 1 << 10, schemes)
+    assert [result.target for result in results] == [None, None, None, 0.6, 1] + [None] * 3 * len(schemes)
+    assert executor.replays > 2 * 4 * (1 + len(schemes))
 
 
 @pytest.mark.slow

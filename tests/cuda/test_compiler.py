@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.cuda.quantized_cases import unwritten
 from zoo import ops
 from zoo.errors import KernelError
 from zoo.ops import training
@@ -32,6 +33,7 @@ SHAPES = {
 }
 TRAINING = {"residual_norm", "residual_norm_grad", "rope", "activate_rows", "cross_entropy", "squares", "adam"}
 DIFFUSION = {"group_sum", "group_merge", "group_apply", "bias_residual", "fingerprint"}
+QUANTIZED = {"quantized_projection", "quantized_experts", "experts_sum", "widen"}
 ADVANCE = Kernel("advance", ())
 
 
@@ -72,6 +74,9 @@ def kernels_of(card, dtype, shapes=SHAPES, batches=(1, 8, 16, 32)):
         ops.linear(x[:1], up, norm=ops.Norm("rms_plus_one", 0, norm.weight), gate=up, dtype=dtype)
         weights = torch.empty(2, 16, hidden, dtype=dtype), torch.empty(2, hidden, 8, dtype=dtype)
         ops.experts(x[:1], torch.empty(1, 2), ops.Experts(*weights, "silu", 2, True))
+        coded = [unwritten(weight.shape, 4, dtype) for weight in (up.weight, *weights)]
+        ops.linear(ops.embed(ids[:1], coded[0]), ops.Linear(coded[0]), norm=norm)
+        ops.experts(x[:1], torch.empty(1, 2), ops.Experts(*coded[1:], "silu", 2, True))
     train(CudaKernels(backend), dtype, 2048, 128256, "silu")
     diffuse(gpu, dtype, (1, 2, 320))
     return sorted(found, key=repr)
@@ -104,8 +109,19 @@ def disassemble(cubin, folder):
     return subprocess.check_output([tool, "-c", folder / "kernel.cubin"], text=True)
 
 
-def check_compiled(kernels, arch, folder, wide_training=False):
-    """Disassembling is slow, so the training kernels' accesses are looked at only if asked."""
+def check_unpacking(kernel, code):
+    """A round's codes are all asked for, in wide loads, before the first is unpacked. None is converted."""
+    macros = dict(macro.removeprefix("ZOO_").split("=") for macro in kernel.macros)
+    loads = list(re.finditer(r"LDG\S*\.NA\S*", code))
+    assert len(loads) == int(macros["UNROLLED"]) * {"4": 1, "6": 3, "8": 2}[macros["BITS"]], kernel
+    assert all(".128" in load[0] for load in loads), kernel
+    assert not re.search(r"\b(PRMT|HMMA)\b", code[loads[0].start() : loads[-1].start()]), kernel
+    assert ("HMMA.16816" in code) == (macros["TENSOR_CORES"] == "1"), kernel
+    assert "I2F" not in code[loads[0].start() : code.index("STS", loads[-1].start())], kernel
+
+
+def check_compiled(kernels, arch, folder, wide_training=False, wide_quantized=False):
+    """Disassembling is slow, so the training and quantized kernels' accesses are looked at only if asked."""
     with ThreadPoolExecutor(2) as pool:
         compiled = list(pool.map(lambda kernel: compiler.compile_kernel(kernel, arch, "--ptxas-options=-v"), kernels))
     for kernel, (cubin, log) in zip(kernels, compiled, strict=True):
@@ -119,6 +135,10 @@ def check_compiled(kernels, arch, folder, wide_training=False):
             assert len(streamed) >= 2 * int(unrolled) and all(".128" in load for load in streamed), (kernel, streamed)
             assert ("HMMA.16816" in code) == (kernel.name == "mma"), kernel
             assert not re.search(r"\b(LDL|STL)\b", code), kernel
+        elif kernel.name in QUANTIZED:
+            assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, (kernel, log)
+            if wide_quantized and kernel.name.startswith("quantized"):
+                check_unpacking(kernel, disassemble(cubin, folder))
         elif kernel.name in TRAINING | DIFFUSION:
             assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, (kernel, log)
             if wide_training and "ZOO_N=1" not in kernel.macros and kernel.name != "group_merge":

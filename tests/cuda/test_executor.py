@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.cuda import quantized_cases
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import ROOT, SOURCES, Builder
 from tests.ops import diffusion_cases, training_cases
@@ -34,6 +35,7 @@ CHECKS = {
         CudaOps(CudaKernels(cuda)), "cpu", F32, 1, 37, 2, 10, [None] * 4, True, frozen=[0]
     ),
     "experts": lambda cuda: check_experts(cuda, "cpu", F32, 11, 7, 5, 3, 2, False),
+    "quantized": lambda cuda: quantized_cases.check_experts(cuda, "cpu", F32, (4, 0, 0), 11, 7, 5, 3, 2),
 }
 
 
@@ -64,6 +66,8 @@ BARRIERS = [
     ("group_sum.cu", 0, "group_norm"),
     ("route.cu", 0, "experts"),
     ("experts_down.cu", 0, "experts"),
+    ("quantized.cuh", 0, "quantized"),
+    ("quantized_experts.cu", 0, "quantized"),
 ]
 
 

@@ -4,6 +4,6 @@
 constexpr int THREADS = 64;
 
 ZOO_KERNEL(advance, THREADS, 8, AdvanceArgs) {
-  for (int row = threadIdx.x; row < args.cache->sequences; row += THREADS) args.positions[row]++;
+  for (int row = threadIdx.x; row < args.batch && row < args.cache->sequences; row += THREADS) args.positions[row]++;
   if (threadIdx.x == 0) args.cache->past++;
 }

@@ -1,7 +1,7 @@
 // Loads, stores and reductions that all kernels share.
 //
 // Each .cu file is one kernel, specialized by macros that its plan in zoo/ops/cuda sets. N is the number of
-// elements that a thread moves at once: a multiple of 16 bytes, or 1 where sizes or addresses forbid that.
+// elements that a thread moves at once: 8 or a multiple of 16 bytes, or 1 where sizes or addresses forbid that.
 // Offsets into tensors are 64-bit. No block depends on another block of the same launch.
 #pragma once
 
@@ -12,6 +12,11 @@
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
+
+template <class A, class B>
+constexpr bool IS_SAME = false;
+template <class A>
+constexpr bool IS_SAME<A, A> = true;
 
 ZOO_DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 ZOO_DEVICE int lane_index() { return threadIdx.x % WARP; }
@@ -29,14 +34,17 @@ ZOO_DEVICE unsigned to_bits(Fp16, float x) { return float_to_fp16(x); }
 // N elements as they are stored, in registers.
 template <class T, int N>
 struct Pack {
-  static_assert(N == 1 || N * sizeof(T) % 16 == 0, "a pack is one element, or whole 16-byte loads");
+  static_assert(N == 1 || N * sizeof(T) == 8 || N * sizeof(T) % 16 == 0, "a pack is one element, or whole loads");
   static constexpr int PER_WORD = 4 / sizeof(T), WORDS = (N + PER_WORD - 1) / PER_WORD;
   unsigned words[WORDS];
 
   template <bool STREAMING = false>
   static ZOO_DEVICE Pack load(const T* from) {
     Pack pack;
-    if constexpr (N > 1) {
+    if constexpr (WORDS == 2) {
+      const uint2 both = *(const uint2*)from;
+      pack.words[0] = both.x, pack.words[1] = both.y;
+    } else if constexpr (N > 1) {
       ZOO_UNROLL
       for (int i = 0; i < WORDS; i += 4) {
         const uint4* at = (const uint4*)from + i / 4;
@@ -67,7 +75,9 @@ struct Pack {
   }
 
   ZOO_DEVICE void store(T* to) const {
-    if constexpr (N > 1) {
+    if constexpr (WORDS == 2) {
+      *(uint2*)to = uint2{words[0], words[1]};
+    } else if constexpr (N > 1) {
       ZOO_UNROLL
       for (int i = 0; i < WORDS; i += 4) {
         ((uint4*)to)[i / 4] = uint4{words[i], words[i + 1], words[i + 2], words[i + 3]};

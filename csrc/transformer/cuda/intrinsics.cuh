@@ -31,6 +31,15 @@ ZOO_DEVICE uint4 load_streaming(const uint4* from) {
   return v;
 }
 
+// The same, but the compiler may not put it off past a __syncwarp.
+ZOO_DEVICE uint4 load_streaming_now(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
 ZOO_DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
 ZOO_DEVICE float fp16_to_float(unsigned short bits) {
@@ -56,9 +65,19 @@ ZOO_DEVICE unsigned short float_to_fp16(float x) {
                  : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                     \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                 \
   }
+
+// a + b for two halves in each word. sm_80 has no plain sum in bfloat16.
+#define ZOO_ADD_HALVES(Type, name, ones)                                            \
+  ZOO_DEVICE unsigned add_halves(Type, unsigned a, unsigned b) {                    \
+    unsigned sum;                                                                   \
+    asm("fma.rn." name " %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(ones), "r"(b)); \
+    return sum;                                                                     \
+  }
 #if __CUDA_ARCH__ >= 800
 ZOO_MMA(Bf16, "bf16")
 ZOO_MMA(Fp16, "f16")
+ZOO_ADD_HALVES(Bf16, "bf16x2", 0x3f803f80)
+ZOO_ADD_HALVES(Fp16, "f16x2", 0x3c003c00)
 #endif
 
 #endif

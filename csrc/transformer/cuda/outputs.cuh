@@ -19,11 +19,11 @@ struct Feature {
 
 struct Pair {
   Feature first, second;
-  bool has_second;  // false for the odd one out, whose `second` repeats `first`
+  bool has_second;  // false for one that is left over, whose `second` repeats `first`
 };
 
-ZOO_DEVICE Pair pair_of(const Projection& projection, int start, int offset, int count) {
-  const int partner = offset + ceil_div(count, 2);
+ZOO_DEVICE Pair pair_of(const Projection& projection, int start, int offset, int half, int count) {
+  const int partner = offset + half;
   return {{&projection, start + offset}, {&projection, start + (partner < count ? partner : offset)}, partner < count};
 }
 
@@ -33,17 +33,22 @@ ZOO_DEVICE void add_biases(const Pair& pair, float (&first)[N], float (&second)[
   add_optional<T>(pair.second.projection->bias, pair.second.index, second);
 }
 
-// Bias, (gated) activation and residual.
-template <class T, class Out>
+// Bias, (gated) activation and residual. Without a gate, the second half starts at a multiple of RUN.
+template <class T, class Out, int RUN = 1>
 struct LinearOutputs {
   using Args = LinearArgs;
   const Args& args;
 
-  ZOO_DEVICE int pairs() const { return args.gate.weight ? int(args.up.features) : ceil_div(args.up.features, 2); }
+  ZOO_DEVICE const Coding& coding() const { return args.up.coding; }
+
+  ZOO_DEVICE int pairs() const {
+    const int features = args.up.features;
+    return args.gate.weight ? features : min(features, ceil_div(features, 2 * RUN) * RUN);
+  }
 
   ZOO_DEVICE Pair pair(int index) const {
     if (args.gate.weight) return {{&args.up, index}, {&args.gate, index}, true};
-    return pair_of(args.up, 0, index, args.up.features);
+    return pair_of(args.up, 0, index, pairs(), args.up.features);
   }
 
   // Takes the products of N consecutive pairs for one row.
@@ -71,13 +76,14 @@ struct LinearOutputs {
 };
 
 // Bias, RoPE and cache write. Heads are numbered through the queries, then the keys, then the values.
-template <class T, class Out>
+template <class T, class Out, int = 1>
 struct QkvOutputs {
   using Args = QkvArgs;
   const Args& args;
   const int dim = args.cache.head_dim, half = ceil_div(dim, 2);
   const int first_key = args.query.count, first_value = first_key + args.key.count;
 
+  ZOO_DEVICE const Coding& coding() const { return args.query.projection.coding; }
   ZOO_DEVICE int pairs() const { return (first_value + int(args.value.count)) * half; }
 
   ZOO_DEVICE int within_kind(int head) const {
@@ -88,7 +94,8 @@ struct QkvOutputs {
     const int head = index / half;
     const Heads& heads = head < first_key ? args.query : head < first_value ? args.key : args.value;
     const int run = head < first_key ? args.query_run : 1, own = within_kind(head);
-    return pair_of(heads.projection, heads.first + own / run * heads.stride + own % run * dim, index % half, dim);
+    const int start = heads.first + own / run * heads.stride + own % run * dim;
+    return pair_of(heads.projection, start, index % half, half, dim);
   }
 
   template <int N>

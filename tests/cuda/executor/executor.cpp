@@ -179,6 +179,16 @@ void multiply_fragments(Site site, bool bf16, float (&d)[4], const unsigned (&a)
   }
 }
 
+unsigned add_pairs(bool bf16, unsigned a, unsigned b) {
+  unsigned sums = 0;
+  for (int i = 0; i < 2; i++) {
+    const float sum = half_of(bf16, a, i) + half_of(bf16, b, i);
+    const unsigned bits = __float_as_uint(sum);
+    sums |= (bf16 ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : float_to_fp16(sum)) << 16 * i;
+  }
+  return sums;
+}
+
 // The CPU kernels' portable conversions, which are tested on every bit pattern.
 float fp16_to_float(unsigned short bits) {
   const zoo::Fp16 halves[zoo::LANES] = {{bits}};

@@ -10,6 +10,9 @@
 struct alignas(16) uint4 {  // as on a GPU, so the alignment sanitizer reports what would fault there
   unsigned x, y, z, w;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct uint3 {
   unsigned x, y, z;
 };
@@ -30,6 +33,7 @@ void wait_for_block(Site site);
 const Exchange& exchange_in_warp(Site site, unsigned mask, const unsigned* words, int count);
 
 #define __syncthreads() wait_for_block({__FILE__, __LINE__})
+#define __syncwarp() exchange_in_warp({__FILE__, __LINE__}, ~0u, nullptr, 0)
 #define __shfl_xor_sync(mask, value, offset) shuffle_xor({__FILE__, __LINE__}, mask, value, offset)
 #define __expf expf
 
@@ -47,6 +51,13 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; i++) picked |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
+
 inline float shuffle_xor(Site site, unsigned mask, float value, int offset) {
   const unsigned word = __float_as_uint(value);
   return __uint_as_float(exchange_in_warp(site, mask, &word, 1)[(threadIdx.x % 32) ^ offset][0]);
@@ -55,11 +66,14 @@ inline float shuffle_xor(Site site, unsigned mask, float value, int offset) {
 // ---- The host versions of intrinsics.cuh ----
 
 inline uint4 load_streaming(const uint4* from) { return *from; }
+inline uint4 load_streaming_now(const uint4* from) { return *from; }
 inline void prefetch_to_l2(const void* from) { (void)*(const volatile char*)from; }
 float fp16_to_float(unsigned short bits);
 unsigned short float_to_fp16(float x);
 
 struct Bf16;
 struct Fp16;
+unsigned add_pairs(bool bf16, unsigned a, unsigned b);
+#define add_halves(type, a, b) add_pairs(__is_same(decltype(type), Bf16), a, b)
 void multiply_fragments(Site site, bool bf16, float (&d)[4], const unsigned (&a)[4], const unsigned (&b)[2]);
 #define mma_m16n8k16(type, d, a, b) multiply_fragments({__FILE__, __LINE__}, __is_same(decltype(type), Bf16), d, a, b)

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.ops.abi import abi
+from zoo.ops.abi import DTYPES, abi
 from zoo.ops.cuda.diffusion_plans import DIFFUSION_PLANS
 from zoo.ops.cuda.gpu import Gpu
 from zoo.ops.cuda.plans import MAX_OWN_ROWS, plan
 from zoo.ops.cuda.prefill import PromptAttention
+from zoo.ops.cuda.quantized_plans import has_tensor_cores, plan_quantized, reads_codes
 from zoo.ops.cuda.training_plans import TRAINING_PLANS
 from zoo.ops.native import NativeBackend
+from zoo.ops.quantized import Quantized
 from zoo.ops.state import CacheView
-from zoo.ops.weights import Norm, Scoring
+from zoo.ops.weights import QKV, Linear, Norm, Scoring
 
 MAX_OWN_QUERIES = 4
+# For quantized weights on tensor cores. Both are estimates from the bytes that move.
+MAX_QUANTIZED_ROWS = 64  # beyond these, widening a matrix costs less than a pass over its codes for each 16
+MAX_ROWS_NORMED_INSIDE = 4  # beyond these, a launch costs less than each block's own norm
+WIDENED_AT_ONCE = 1 << 26  # weights
 FIXED_PLANS = TRAINING_PLANS | DIFFUSION_PLANS
 
 
@@ -31,8 +37,35 @@ class CudaBackend(NativeBackend):
     def library_multiplies(self, rows: int, dtype: torch.dtype) -> bool:
         return rows > MAX_OWN_ROWS
 
+    def library_takes(self, rows: int, weight: Tensor) -> bool:
+        return rows > (MAX_QUANTIZED_ROWS if self._unpacks_for_tensor_cores(weight) else MAX_OWN_ROWS)
+
+    def library_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if not isinstance(weight, Quantized):
+            return super().library_product(x, weight)
+        features, width = weight.shape
+        step = max(1, WIDENED_AT_ONCE // width // 128) * 128  # so that cuBLAS finds each piece's results aligned
+        out, piece = self.empty(x, len(x), features, x.dtype), self.empty(x, min(step, features), width, x.dtype)
+        for first in range(0, features, step):
+            rows = min(step, features - first)
+            args = abi.EmbedArgs(op=abi.OP_EMBED, rows=rows, count=rows, width=width, dtype=DTYPES[x.dtype])
+            args.coding = self._coding(weight)
+            args.coding.first_row += first
+            self._launch(args, table=weight, out=piece)
+            torch.mm(x.detach(), piece[:rows].t(), out=out[:, first : first + rows])
+        return out
+
+    def linear(self, x: Tensor, linear: Linear, norm: Norm | None, *rest: Any, **options: Any) -> Tensor:
+        x, norm = self._norm_ahead(x, norm, linear.weight)
+        return super().linear(x, linear, norm, *rest, **options)
+
+    def qkv(self, x: Tensor, qkv: QKV, norm: Norm | None, rope: Tensor | None, cache: CacheView, layer: int) -> Tensor:
+        x, norm = self._norm_ahead(x, norm, qkv.query.linear.weight)
+        return super().qkv(x, qkv, norm, rope, cache, layer)
+
     def attention(self, query: Tensor, scoring: Scoring, cache: CacheView, layer: int) -> Tensor:
-        attend = self.prompt_attention if cache.tokens > MAX_OWN_QUERIES else super().attention
+        # The libraries take the cache's length from the host, so a graph would freeze it.
+        attend = self.prompt_attention if cache.tokens > MAX_OWN_QUERIES and self.may_wait() else super().attention
         return attend(query, scoring, cache, layer)
 
     def launch(self, args: Any) -> None:
@@ -42,8 +75,8 @@ class CudaBackend(NativeBackend):
             workspaces.append(torch.empty(floats, dtype=torch.float32, device=self.gpu.device))
             return workspaces[-1].data_ptr()
 
-        fixed_plan = FIXED_PLANS.get(args.op)
-        for launch in [fixed_plan(args)] if fixed_plan else plan(args, self.gpu.card, allocate):
+        fixed_plan, own_plan = FIXED_PLANS.get(args.op), plan_quantized if reads_codes(args) else plan
+        for launch in [fixed_plan(args)] if fixed_plan else own_plan(args, self.gpu.card, allocate):
             self.gpu.launch(launch, args)
 
     def call_library(self, function: Callable[[], object]) -> None:
@@ -55,6 +88,14 @@ class CudaBackend(NativeBackend):
         folding = NormFolding(self.gpu, self.prompt_attention)
         yield folding
         folding.flush()
+
+    def _unpacks_for_tensor_cores(self, weight: Tensor) -> bool:
+        return isinstance(weight, Quantized) and has_tensor_cores(self.gpu.card, DTYPES[weight.dtype])
+
+    def _norm_ahead(self, x: Tensor, norm: Norm | None, weight: Tensor) -> tuple[Tensor, Norm | None]:
+        if norm is not None and len(x) > MAX_ROWS_NORMED_INSIDE and self._unpacks_for_tensor_cores(weight):
+            return self.norm(x, norm, weight.dtype), None
+        return x, norm
 
 
 class NormFolding(CudaBackend):

@@ -38,7 +38,7 @@ class Launch:
 
 
 def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
-    """Also fills in the fields of `args` that only the CUDA kernels use."""
+    """For plain weights. Also fills in the fields of `args` that only the CUDA kernels use."""
     match args.op:
         case abi.OP_LINEAR | abi.OP_QKV:
             return [_projection(args, card)]
@@ -53,8 +53,8 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
             return [launch_of("embed", (args.rows,), 256, T=TYPES[args.dtype], N=n)]
         case abi.OP_NORM:
             x = args.input
-            types = _input_macros(x) | {"T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
-            n = vector_size(8, [x.width], [*_addresses(x), args.out, args.residual])
+            types = input_macros(x) | {"T": TYPES[x.norm_dtype], "OUT": TYPES[args.out_dtype]}
+            n = vector_size(8, [x.width], [*input_addresses(x), args.out, args.residual])
             return [launch_of("norm_rows", (x.rows,), PROJECTION_THREADS, STATISTICS_FLOATS, N=n, **types)]
         case abi.OP_ROTATE:
             grid = args.cache.batch * args.tokens, ceil_div(args.heads + args.cache.kv_heads, HEAD_THREADS // WARP)
@@ -72,29 +72,44 @@ def plan(args: Any, card: Card, allocate: Allocate) -> list[Launch]:
     raise KernelError(f"no CUDA kernel takes these {type(args).__name__}")
 
 
-def _projection(args: Any, card: Card) -> Launch:
-    x, dtype = args.input, args.dtype
+def projections_of(args: Any) -> list[Any]:
     if args.op == abi.OP_LINEAR:
-        gated, features = bool(args.gate.weight), args.up.features
-        projections, pairs = [args.up, args.gate], features if gated else ceil_div(features, 2)
-        macros: dict[str, Any] = {"OUTPUTS": "LinearOutputs", "T": TYPES[dtype], "OUT": TYPES[args.out_dtype]}
+        return [args.up, args.gate]
+    return [args.query.projection, args.key.projection, args.value.projection]
+
+
+def _output_macros(args: Any) -> dict[str, Any]:
+    outputs, out = ("LinearOutputs", args.out_dtype) if args.op == abi.OP_LINEAR else ("QkvOutputs", args.dtype)
+    return {"OUTPUTS": outputs, "T": TYPES[args.dtype], "OUT": TYPES[out]}
+
+
+def projection_macros(args: Any) -> dict[str, Any]:
+    x = args.input
+    if x.norm_weight and x.norm_dtype != args.dtype:
+        raise KernelError("a projection and its norm differ in dtype")
+    return _output_macros(args) | input_macros(x) | {"WRITES_NORMED": int(bool(x.normed))}
+
+
+def _projection(args: Any, card: Card) -> Launch:
+    x, dtype, projections = args.input, args.dtype, projections_of(args)
+    if args.op == abi.OP_LINEAR:
+        features = args.up.features
+        pairs = features if args.gate.weight else ceil_div(features, 2)
         runs, touched = [features, pairs], [args.out, args.residual]
     else:
         parts, half = [args.query, args.key, args.value], ceil_div(args.cache.head_dim, 2)
-        projections, pairs = [part.projection for part in parts], half * sum(part.count for part in parts)
-        macros = {"OUTPUTS": "QkvOutputs", "T": TYPES[dtype], "OUT": TYPES[dtype]}
+        pairs = half * sum(part.count for part in parts)
         runs = [args.cache.head_dim, half, *(n for p in parts for n in (p.first, p.stride, p.projection.features))]
         touched = [args.out, args.rope]
 
     if projections[0].product:
         n = vector_size(8, runs, [*touched, *(address for p in projections for address in (p.product, p.bias))])
-        return launch_of("epilogue", (x.rows, ceil_div(pairs, n * EPILOGUE_THREADS)), EPILOGUE_THREADS, N=n, **macros)
-    if x.norm_weight and x.norm_dtype != dtype:
-        raise KernelError("a projection and its norm differ in dtype")
+        grid = x.rows, ceil_div(pairs, n * EPILOGUE_THREADS)
+        return launch_of("epilogue", grid, EPILOGUE_THREADS, N=n, **_output_macros(args))
 
-    macros |= _input_macros(x) | {"WRITES_NORMED": int(bool(x.normed))}
+    macros = projection_macros(args)
     wide = 4 if dtype == x.dtype == abi.FLOAT32 else 8
-    n = vector_size(wide, [x.width], [*_addresses(x), *(projection.weight for projection in projections)])
+    n = vector_size(wide, [x.width], [*input_addresses(x), *(projection.weight for projection in projections)])
     if 1 < x.rows <= MAX_OWN_ROWS and dtype != abi.FLOAT32 and n > 1 and card.arch >= 80:
         # Twice the weights a tile halves the traffic in activations, if there are tiles enough.
         pair_tiles, row_tiles = 2 if pairs >= 32 * card.multiprocessors else 1, ceil_div(x.rows, 8)
@@ -172,12 +187,12 @@ def vector_size(wide: int, sizes: list[int], addresses: list[int | None]) -> int
     return wide if fits else 1
 
 
-def _input_macros(x: Any) -> dict[str, Any]:
+def input_macros(x: Any) -> dict[str, Any]:
     weights = {"NORM_WEIGHT": int(bool(x.norm_weight)), "NORM_BIAS": int(bool(x.norm_bias))}
     return {"IN": TYPES[x.dtype], "NORM": NORMS[x.norm], **weights}
 
 
-def _addresses(x: Any) -> list[int | None]:
+def input_addresses(x: Any) -> list[int | None]:
     return [x.data, x.norm_weight, x.norm_bias, x.normed]
 
 
