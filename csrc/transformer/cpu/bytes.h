@@ -50,7 +50,9 @@ ZOO_INLINE Bits add_halves(Shorts pairs) {
 
 // The low byte of each lane.
 ZOO_INLINE void store_bytes(void* to, Bits x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  write_raw(to, _mm512_cvtepi32_epi8((__m512i)x));
+#elif defined(__AVX2__)
   const __m256i gathered = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   _mm_storel_epi64((__m128i*)to,
                    _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1)));

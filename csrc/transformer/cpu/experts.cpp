@@ -51,6 +51,7 @@ struct Expert {
   const Group group;
   const Projection matrix = matrix_of(args, group.expert * RUNS * args.features, RUNS* args.features);
 
+  i64 strips(i64 width) const { return ceil_div(args.features, width); }
   i64 input_row(i64 token) const { return UP ? group.slots[token] / args.routing.top_k : group.slots[token]; }
 
   Strip strip(i64 index, i64 width) const {
@@ -102,40 +103,20 @@ struct Mixture {
     expert.finish(strip, tile);
   }
 
-  void multiply_rounded(const Group& group, Range part) const {
-    const Expert<UP> expert{args, group};
-    const i64 step = std::max<i64>(1, PANEL_BUDGET_BYTES / (PANEL_TOKENS * length)) * PANEL_TOKENS;
-    for (i64 first = 0; first < group.count; first += step) {
-      project_rounded_block(expert, args.input, {first, std::min(first + step, group.count)}, part, worker,
-                            [&](i64 token) { return expert.input_row(token); });
+  template <class Block>
+  void multiply_many(const Expert<UP>& expert, Range part) const {
+    for (i64 b = 0, blocks = ceil_div(expert.group.count, MAX_BLOCK_TOKENS); b < blocks; b++) {
+      Block(expert, args.input, split(expert.group.count, blocks, b), worker).make(part);
     }
   }
 
   void multiply(const Group& group, Range part) const {
-    if (args.coding.bits) return multiply_rounded(group, part);
-    if (group.count <= MAX_DOT_TOKENS) {
-      const Expert<UP> expert{args, group};
-      Operand* const x = room_for(group.count);
-      read(expert, x);
-      for (i64 index = part.begin; index < part.end; index++) multiply_few(expert, x, index, MAX_STRIP);
-      return;
-    }
-    thread_local std::vector<char> gathered;
-    const i64 row_bytes = length * size_of(args.input.dtype), panels = ceil_div(group.count, PANEL_TOKENS);
-    const i64 fitting = std::max<i64>(1, PANEL_BUDGET_BYTES / (PANEL_TOKENS * length * sizeof(Operand)));
-    for (i64 b = 0, blocks = ceil_div(panels, fitting); b < blocks; b++) {
-      const Range own = split(panels, blocks, b);
-      const i64 first = own.begin * PANEL_TOKENS, count = std::min(own.end * PANEL_TOKENS, group.count) - first;
-      const Expert<UP> expert{args, {group.expert, count, group.slots + first}};
-      if (gathered.size() < size_t(count * row_bytes)) gathered.resize(count * row_bytes);
-      for (i64 t = 0; t < count; t++) {
-        std::memcpy(&gathered[t * row_bytes], (const char*)args.input.data + expert.input_row(t) * row_bytes,
-                    row_bytes);
-      }
-      Input input = args.input;
-      input.data = gathered.data(), input.rows = count;
-      project_block<Math>(expert, input, {0, count}, part, worker);
-    }
+    const Expert<UP> expert{args, group};
+    if (args.coding.bits) return multiply_many<RoundedBlock<Expert<UP>>>(expert, part);
+    if (group.count > MAX_DOT_TOKENS) return multiply_many<PackedBlock<Math, Expert<UP>>>(expert, part);
+    Operand* const x = room_for(group.count);
+    read(expert, x);
+    for (i64 index = part.begin; index < part.end; index++) multiply_few(expert, x, index, MAX_STRIP);
   }
 
   // Quantized weights take one loop for any number of rows.
@@ -184,7 +165,7 @@ struct Mixture {
         for (const Group& group : groups) multiply_few({args, group}, input_of(group), index, width);
       });
     }
-    // As in for_each_block. By the mean group, which is the same for all threads.
+    // Rows are split first, as a thread then packs only its own. By the mean group, which is the same for all threads.
     i64 row_parts = std::clamp<i64>(slots / groups.size() / (2 * PANEL_TOKENS), 1, worker.team_size);
     while (worker.team_size % row_parts) row_parts--;
     const Range mine = split(rows, row_parts, worker.index % row_parts);

@@ -9,6 +9,7 @@ struct Linear {
   const LinearArgs& args;
 
   i64 strips(i64 width) const { return ceil_div(args.up.features, width); }
+  i64 input_row(i64 token) const { return token; }
 
   Strip strip(i64 index, i64 width) const {
     const i64 first = index * width, run_count = args.gate.weight ? 2 : 1;

@@ -13,6 +13,7 @@ struct Qkv {
   const i64 first_key = args.query.count, first_value = first_key + args.key.count;
 
   i64 strips(i64 width) const { return (first_value + args.value.count) * ceil_div(span, width); }
+  i64 input_row(i64 token) const { return token; }
 
   Strip strip(i64 index, i64 width) const {
     const i64 per_head = ceil_div(span, width), head = index / per_head, offset = index % per_head * width;

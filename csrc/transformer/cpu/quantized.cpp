@@ -8,10 +8,8 @@ namespace {
 
 constexpr i64 LINE_BYTES = CODED_ROWS * 4, OUT_STRIDE = 2 * CODED_ROWS;
 constexpr i64 GROUP_VECS = GROUP / LANES;
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-constexpr i64 WORDS_AHEAD = AHEAD, SCALES_AHEAD = 512;
+constexpr float ROUNDER = 0x1.8p23f;  // in a sum with this, the low bits are an integer
+constexpr i64 WORDS_AHEAD = 2048, SCALES_AHEAD = 512;
 
 // Calls `body` with the number of bits as a constant.
 template <class Body>
@@ -57,25 +55,37 @@ ZOO_INLINE void group_sums(const Bits (&quads)[VECS][QUADS], const Rounded& x, B
       }
 #endif
       pairs[v] = i % RUN ? pairs[v] + multiply_pairs(quads[v][i], four) : multiply_pairs(quads[v][i], four);
+      hold(pairs[v]);
       if (i % RUN == RUN - 1) totals[v] += add_halves(pairs[v]), hold(totals[v]);
     }
   }
 }
 
+// The shift cancels all but the sum, which is exact only in a fused multiply-add.
+ZOO_INLINE Vec product_of(Bits total, Vec scale, [[maybe_unused]] Vec shift) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps((Vec)total, scale, shift);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps((Vec)total, scale, shift);
+#else
+  return ((Vec)total - ROUNDER) * scale;
+#endif
+}
+
 struct Tokens {
   const Rounded* data;
-  i64 groups, rows, exact;  // with `exact`, two rows make a token
+  i64 groups, count, passes;
 };
 
 // Adds to `out`, which stays in L1. The registers hold a group's weights, and the tokens pass by.
 template <int BITS, bool VNNI, int PANELS>
-void add_products(const CodedPanel& panel, const Tokens tokens, float* out) {
+void add_products(const CodedPanel& panel, const Tokens tokens, i64 pass, float* out) {
   constexpr i64 GROUP_BYTES = BITS * LINE_BYTES;
   const i64 panel_bytes = tokens.groups * GROUP_BYTES, panel_scales = tokens.groups * CODED_ROWS;
   const char* words = panel.words;
   const Fp16* scales = panel.scales;
-  const Rounded* x = tokens.data;
-  for (i64 g = 0; g < tokens.groups; g++, words += GROUP_BYTES, scales += CODED_ROWS, x += tokens.rows) {
+  const Rounded* x = tokens.data + pass * tokens.groups * tokens.count;
+  for (i64 g = 0; g < tokens.groups; g++, words += GROUP_BYTES, scales += CODED_ROWS, x += tokens.count) {
     // Near its end, a panel's stream goes on in the one that will take its place.
     const i64 ahead = WORDS_AHEAD + (g * GROUP_BYTES + WORDS_AHEAD < panel_bytes ? 0 : (PANELS - 1) * panel_bytes);
     ZOO_UNROLL
@@ -93,13 +103,15 @@ void add_products(const CodedPanel& panel, const Tokens tokens, float* out) {
         unpack<BITS>(words + p * panel_bytes + lane * 4, quads[p]);
         scale[p] = load(scales + p * panel_scales + lane);
       }
-      for (i64 row = 0; row < tokens.rows; row++) {
+      float* sums = out + lane;
+      for (const Rounded* token = x; token < x + tokens.count; token++, sums += OUT_STRIDE) {
         Bits totals[PANELS];
-        group_sums<BITS, VNNI>(quads, x[row], totals);
+        group_sums<BITS, VNNI>(quads, *token, totals);
+        const Vec factor = splat(token->scale), shift = splat(token->shift);
         ZOO_UNROLL
         for (i64 p = 0; p < PANELS; p++) {
-          float* const sum = out + (row >> tokens.exact) * OUT_STRIDE + p * CODED_ROWS + lane;
-          store(sum, load(sum) + __builtin_convertvector((Ints)totals[p], Vec) * (scale[p] * x[row].scale));
+          float* const sum = sums + p * CODED_ROWS;
+          store(sum, load(sum) + product_of(totals[p], factor, shift) * scale[p]);
         }
       }
     }
@@ -108,18 +120,18 @@ void add_products(const CodedPanel& panel, const Tokens tokens, float* out) {
 
 template <int BITS, bool VNNI>
 void multiply_panels(const Projection& projection, i64 first, i64 count, i64 width, const Tokens& tokens, float* out) {
-  std::fill_n(out, (tokens.rows >> tokens.exact) * OUT_STRIDE, 0.0f);
+  std::fill_n(out, tokens.count * OUT_STRIDE, 0.0f);
   const auto panel = [&](i64 done) { return CodedPanel(projection.weight, projection.coding, first + done, width); };
-  if constexpr (LANES == 16) {  // registers for two panels, which then share each load of a token
-    if (count > CODED_ROWS) return add_products<BITS, VNNI, 2>(panel(0), tokens, out);
+  constexpr i64 WIDEST = LANES == 16 ? 2 : 1;  // with registers for two panels, those share each load of a token
+  for (i64 done = 0; done < count; done += WIDEST * CODED_ROWS) {
+    const auto add = count > CODED_ROWS ? add_products<BITS, VNNI, WIDEST> : add_products<BITS, VNNI, 1>;
+    for (i64 pass = 0; pass < tokens.passes; pass++) add(panel(done), tokens, pass, out + done);
   }
-  for (i64 done = 0; done < count; done += CODED_ROWS) add_products<BITS, VNNI, 1>(panel(done), tokens, out + done);
 }
 
 // Leaves in `values` what the rounding lost. A NaN or an infinity spoils the scale, and so the result.
 template <bool LIMITS_PAIRS>
 ZOO_INLINE void round_group(Vec (&values)[GROUP_VECS], i64 bits, Rounded& to) {
-  constexpr float ROUNDER = 0x1.8p23f;  // leaves the nearest integer in the low bits
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   Ints peaks = (Ints)splat(1e-30f);  // as integers, so that a NaN wins
   ZOO_UNROLL
@@ -127,7 +139,8 @@ ZOO_INLINE void round_group(Vec (&values)[GROUP_VECS], i64 bits, Rounded& to) {
     peaks = larger(peaks, (Ints)x & 0x7fffffff);
     if (LIMITS_PAIRS) peaks = larger(peaks, (Ints)(x + swap_lanes<1>(x)) & 0x7fffffff);
   }
-  const float peak = ((Vec)across_lanes(peaks, larger))[0], scale = peak * (1.0f / 127), inverse = 127 / peak;
+  // Without its last two bits, the scale's product with ROUNDER is exact.
+  const float scale = ((Vec)((Bits)((Vec)across_lanes(peaks, larger) * (1.0f / 127)) & ~3u))[0], inverse = 1 / scale;
   Bits total{};
   ZOO_UNROLL
   for (i64 v = 0; v < GROUP_VECS; v++) {
@@ -136,7 +149,8 @@ ZOO_INLINE void round_group(Vec (&values)[GROUP_VECS], i64 bits, Rounded& to) {
     total += (Bits)splat(ROUNDER) - (Bits)shifted;
     values[v] -= (shifted - ROUNDER) * scale;
   }
-  to.scale = scale, to.start = across_lanes(total, [](Bits a, Bits b) { return a + b; })[0] << (bits - 1);
+  to.start = ((across_lanes(total, [](Bits a, Bits b) { return a + b; }) << (bits - 1)) + (Bits)splat(ROUNDER))[0];
+  to.scale = scale, to.shift = -ROUNDER * scale;
 }
 
 }  // namespace
@@ -146,20 +160,21 @@ void RoundedTokens::read(i64 token, const Input& input, i64 row) const {
   read_row(input, row, row_ + coding_.first_column, groups_ * GROUP - coding_.first_column);
   // Two products with codes of up to 255 fit in 16 bits only if the two activations add up to no more than 128.
   const bool limits_pairs = coding_.bits == 8 && !has_vnni();
-  const i64 bits = coding_.bits, passes = 1 << coding_.exact, stride = tokens_ * passes;
-  Rounded* to = data() + token * passes;
-  for (const float *from = row_, *end = row_ + groups_ * GROUP; from < end; from += GROUP, to += stride) {
+  const i64 bits = coding_.bits, passes = 1 + coding_.exact;
+  Rounded* to = data() + token;
+  for (const float *from = row_, *end = row_ + groups_ * GROUP; from < end; from += GROUP, to += tokens_) {
     Vec values[GROUP_VECS];
     ZOO_UNROLL
     for (i64 v = 0; v < GROUP_VECS; v++) values[v] = load(from + v * LANES);
     for (i64 pass = 0; pass < passes; pass++) {
-      limits_pairs ? round_group<true>(values, bits, to[pass]) : round_group<false>(values, bits, to[pass]);
+      Rounded& group = to[pass * groups_ * tokens_];
+      limits_pairs ? round_group<true>(values, bits, group) : round_group<false>(values, bits, group);
     }
   }
 }
 
 void RoundedTokens::multiply(const Projection& projection, i64 first, i64 count, float* out) const {
-  const Tokens tokens{data(), groups_, tokens_ << coding_.exact, coding_.exact};
+  const Tokens tokens{data(), groups_, tokens_, 1 + coding_.exact};
   const auto aligned = [&](i64 from, i64 features, float* to) {
     with_bits(coding_.bits, [&](auto bits) {
 #if defined(ZOO_VNNI)

@@ -12,8 +12,8 @@ constexpr i64 MAX_ROUNDED_TOKENS = 48;
 // One group of one token.
 struct Rounded {
   int8_t codes[GROUP];
-  float scale;
-  uint32_t start;  // of the sum: it takes the offset of the weights' codes out again
+  uint32_t start;  // of a sum. It takes out the offset of the weights' codes, and makes the sum's bits those of a float
+  float scale, shift;  // that float * scale + shift is the product with the weights' codes
 };
 
 inline i64 count_groups(const Coding& coding, i64 width) { return ceil_div(coding.first_column + width, GROUP); }
@@ -45,7 +45,7 @@ class RoundedTokens {
   void multiply(const Projection& projection, i64 first, i64 count, float* out) const;
 
  private:
-  Rounded* data() const { return (Rounded*)(row_ + groups_ * GROUP); }  // [groups][tokens][1 or 2 passes]
+  Rounded* data() const { return (Rounded*)(row_ + groups_ * GROUP); }  // [1 or 2 passes][groups][tokens]
 
   const Coding& coding_;
   i64 width_, tokens_, groups_;

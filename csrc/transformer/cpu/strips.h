@@ -1,5 +1,5 @@
-// The inner loop of convolutions: a strip of packed weights times some vectors of packed pixels. Unlike `outer`, its
-// strides are fixed, a single vector fills the pipeline too, and it fetches weights that do not lie in one run.
+// The inner loop of large products: a strip of packed weights times some vectors of tokens or pixels. Unlike `outer`,
+// its strides are fixed, a single vector fills the pipeline too, and it fetches weights that do not lie in one run.
 #pragma once
 
 #include "products.h"
