@@ -89,7 +89,7 @@ struct Heads {
 struct CacheState {
   void* data;        // [layers, 2, sequences, kv_heads, capacity, head_dim]
   i64 layer_stride;  // in elements; 0 when nothing is kept and all layers share one slot
-  i64 sequences;     // the batch that it holds. On a GPU a call may have more rows, to fill up a graph
+  i64 sequences;     // the batch that it holds. A call may have fewer, and on a GPU more, to fill up a graph
   i64 capacity;
   const int* key_positions;  // optional [sequences, capacity]: -1 for padding, else the count of real keys before
   i64 past;                  // keys stored before this call
@@ -201,7 +201,7 @@ struct AttentionArgs {
   i64 window;              // 0 for none
   i64 average_when_blind;  // a query that sees no key gets the mean of all values, not zeros
   void* out;
-  i64 splits;       // CUDA only: the keys are shared out over this many blocks,
+  i64 splits;       // the keys are shared out over this many blocks, or on a CPU over at most this many tasks,
   float* partials;  // whose results meet here
   double cap;       // of the scores, as in LinearArgs
   i64 sees_past;    // cross-attention: each query sees the stored keys, and the call has added none

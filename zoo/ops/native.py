@@ -19,6 +19,8 @@ from zoo.ops.team import Team
 from zoo.ops.weights import QKV, Activation, Experts, HeadNorms, Linear, Norm, Scoring
 
 NORMS = {"layer": abi.NORM_LAYER, "rms": abi.NORM_RMS, "rms_plus_one": abi.NORM_RMS_PLUS_ONE}
+# A CPU shares the keys of a few queries out among its threads, as there may be fewer heads than threads.
+MAX_SPLIT_TOKENS, MAX_KEY_SPLITS, ENOUGH_TASKS = 16, 16, 128
 
 
 class NativeBackend(ABC):
@@ -37,6 +39,9 @@ class NativeBackend(ABC):
         return not (self.name == "cpu" and isinstance(weight, Quantized)) and self.library_multiplies(
             rows, weight.dtype
         )
+
+    def library_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
 
     def may_wait(self) -> bool:
         """Whether the host may read a result, which it may not in a step that is to be replayed."""
@@ -155,7 +160,13 @@ class NativeBackend(ABC):
         if learned := scoring.learned:
             args.bucket_bias, args.bucket_stride = self.address(learned.table), learned.table.stride(0)
             args.buckets, args.reach = self.address(learned.buckets), len(learned.buckets)
-        self._launch(args, query=query, slopes=scoring.slopes, out=out)
+        partials = arrivals = None
+        groups = cache.batch * cache.layout.kv_heads
+        if self.name == "cpu" and cache.tokens <= MAX_SPLIT_TOKENS and 2 * groups <= ENOUGH_TASKS:
+            args.splits = splits = min(MAX_KEY_SPLITS, ENOUGH_TASKS // groups)
+            partials = self.empty(query, len(query) * args.heads * splits, cache.layout.head_dim + 2, torch.float32)
+            arrivals = query.new_zeros(groups, dtype=torch.int32)
+        self._launch(args, query=query, slopes=scoring.slopes, out=out, partials=partials, arrivals=arrivals)
         return out
 
     def sample(self, logits: Tensor, state: SampleState) -> None:
@@ -218,4 +229,4 @@ class NativeBackend(ABC):
         if not self.library_takes(x.shape[0], linears[0].weight):
             return {}
         x = x.to(dtype) if norm is None else self.norm(x, norm, dtype)
-        return {linear: F.linear(x, linear.weight) for linear in dict.fromkeys(linears)}
+        return {linear: self.library_product(x, linear.weight) for linear in dict.fromkeys(linears)}

@@ -68,6 +68,7 @@ struct RunningSoftmax {
     }
   }
 
+  float peak_of(i64 token) const { return peak.v[token / LANES][token % LANES]; }
   float total_of(i64 token) const { return total.v[token / LANES][token % LANES]; }
 };
 
