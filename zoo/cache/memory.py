@@ -16,6 +16,11 @@ class Memory:
     def attach(self, view: CacheView) -> None:
         self.cache.attach(view, self.mask)
 
+    def keep_sequences(self, order: list[int]) -> "Memory":
+        """As the cache's. The result takes the place of this."""
+        self.cache.keep_sequences(order)
+        return Memory(self.cache, None if self.mask is None else self.mask[order])
+
     def view(self, tokens: int) -> CacheView:
         """For a call with that many queries a sequence."""
         view = CacheView(self.cache.layout, self.cache.batch, tokens, is_fixed=True)

@@ -74,16 +74,31 @@ class KVCache:
     def reserve(self, new_tokens: int) -> None:
         if self.length + new_tokens > self.storage.shape[-2]:
             larger = self._allocate(self.layout, self.length + new_tokens, spare=True)
-            larger[..., : self.length, :] = self.storage[..., : self.length, :]
+            larger[..., : self.length, :] = self.storage[:, :, : self.batch, :, : self.length]
             self.storage, self._published = larger, ()
 
+    def keep_sequences(self, order: list[int]) -> None:
+        """Goes on with these sequences alone. Each must stay where it is, or come from beyond those that are kept.
+
+        It writes over the others, so it is only for a cache that nobody else will look at.
+        """
+        held = self.storage[..., : self.length, :]
+        for target, source in enumerate(order):
+            if target != source:
+                held[:, :, target] = held[:, :, source]
+        self.batch = len(order)
+
+    def key_positions(self, mask: Tensor | None) -> Tensor | None:
+        """As a CacheView takes them. Keys past the end of the boolean `mask` count as real."""
+        if mask is None:
+            return None
+        sequences, _, capacity = self.storage.shape[2:5]
+        real = F.pad(mask, (0, capacity - mask.shape[1], 0, sequences - len(mask)), value=True)
+        return (real.cumsum(1, dtype=torch.int32) * real - 1).contiguous()
+
     def attach(self, view: CacheView, mask: Tensor | None) -> None:
-        """Points `view` at the end of this cache. Keys past the end of the boolean `mask` count as real."""
-        positions = None
-        if mask is not None:
-            real = F.pad(mask, (0, self.storage.shape[-2] - mask.shape[1]), value=True)
-            positions = (real.cumsum(1, dtype=torch.int32) * real - 1).contiguous()
-        view.point_at(self.storage, self.length, positions)
+        """Points `view` at the end of this cache."""
+        view.point_at(self.storage, self.length, self.key_positions(mask))
 
     def publish(self, cache: DynamicCache) -> None:
         compat.set_cached_tensors(cache, self._views())

@@ -238,6 +238,11 @@ class ForwardSteps:
         return self._outputs.logits[:, -1]
 
 
+def shows_cache(config: GenerationConfig, cache: Any) -> bool:
+    """Whether the caller of `generate` passed this cache in, or will get it back."""
+    return bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+
+
 def pad_token(config: GenerationConfig) -> int | None:
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from zoo import compat, ops
-from zoo.cache import KVCache
 from zoo.errors import NumericalError, OutOfRangeError
+from zoo.inference.finished import IdleRows, close_gaps
 from zoo.inference.request import check_positions
 from zoo.inference.rules import Rules
-from zoo.inference.step import Step
+from zoo.inference.step import Continuation, Step, borrow_step
 from zoo.inject.injection import Binding
 from zoo.ops.state import FINISHED, INVALID, RUNNING
 
@@ -56,7 +57,10 @@ class Picker:
 
     def __init__(self, binding: Binding, state: ops.SampleState, rules: Rules, transcript: Transcript) -> None:
         self.binding, self.state, self.rules, self.transcript = binding, state, rules, transcript
-        self._stopped_by_criteria = [False] * len(state.tokens)
+        self._batch = len(state.tokens)
+        self._stopped_by_criteria = [False] * self._batch
+        self._sequences: list[int] | None = None  # that of each row of `state`, once some have been dropped
+        self.status = [RUNNING] * self._batch  # of each row of `state`, as last accepted
         rules.load(state, transcript.sequences())
 
     def prepare(self, length: int) -> None:
@@ -64,8 +68,18 @@ class Picker:
         settings = self.state.settings
         if settings.ban_stops and length >= self.rules.min_length:
             self.state.configure(replace(settings, ban_stops=False))
-        if not settings.greedy:
+        if settings.greedy:
+            return
+        if self._sequences is None:
             self.state.draw()
+        else:  # so that a sequence's tokens do not depend on when others finish
+            self.state.draw_among(self._batch, self._sequences)
+
+    def keep_rows(self, rows: list[int], state: ops.SampleState) -> None:
+        """Goes on in `state` with these rows. The others have finished, and get padding."""
+        state.take_rows(self.state, rows)
+        self._sequences = rows if self._sequences is None else [self._sequences[row] for row in rows]
+        self.state, self.status = state, [self.status[row] for row in rows]
 
     def pick(self, logits: Tensor) -> None:
         sequences = self.transcript.sequences()
@@ -78,23 +92,31 @@ class Picker:
     def accept(self, tokens: list[int], status: list[int]) -> bool:
         """Takes the picked tokens, and says whether to go on."""
         rules, transcript = self.rules, self.transcript
+        tokens, status = self._of_all(tokens, self.state.settings.pad), self._of_all(status, FINISHED)
         if INVALID in status:
             raise NumericalError(
                 f"No token can be picked for sequence {status.index(INVALID)}: its scores hold NaN, or none is finite. "
                 "Check the weights and the logits processors; if the model is float16, try bfloat16."
             )
         transcript.add_tokens(tokens)
-        if rules.criteria:
-            stop = rules.criteria(transcript.sequences(), transcript.scores).tolist()
+        stop = rules.criteria(transcript.sequences(), transcript.scores).tolist() if rules.criteria else ()
+        if stop:
             self._stopped_by_criteria = [a or b for a, b in zip(self._stopped_by_criteria, stop, strict=True)]
             status = [FINISHED if stopped else s for stopped, s in zip(self._stopped_by_criteria, status, strict=True)]
-            if any(stop) and rules.pad is not None:
-                self.state.status.copy_(torch.tensor(status))
+        self.status = status if self._sequences is None else [status[sequence] for sequence in self._sequences]
+        if any(stop) and rules.pad is not None:
+            self.state.status.copy_(torch.tensor(self.status))
         if transcript.length >= rules.max_length or RUNNING not in status:
             return False
         if FINISHED in status and rules.pad not in (None, self.state.settings.pad):
             raise OutOfRangeError(f"pad_token_id is {rules.pad}, outside the vocabulary. Pass one that lies in it.")
         return True
+
+    def _of_all(self, values: list[int], dropped: int) -> list[int]:
+        if self._sequences is None:
+            return values
+        by_sequence = dict(zip(self._sequences, values, strict=True))
+        return [by_sequence.get(sequence, dropped) for sequence in range(self._batch)]
 
 
 def decode_by_forward(picker: Picker, logits: Tensor, steps: compat.ForwardSteps) -> None:
@@ -110,29 +132,60 @@ def decode_by_forward(picker: Picker, logits: Tensor, steps: compat.ForwardSteps
 class ReplayLoop:
     """One replay a token, from the last token to the next."""
 
-    def __init__(self, picker: Picker, step: Step, cache: KVCache, mask: Tensor | None) -> None:
-        self.picker, self.step, self.cache, self.mask = picker, step, cache, mask
-        self.stack = picker.binding.stack
+    def __init__(self, picker: Picker, step: Step, head: ops.Linear, start: Continuation, shows_cache: bool) -> None:
+        """A cache that the caller will see needs the keys of every row's padding, so then no row is dropped."""
+        self.picker, self.step, self.head, self.stack = picker, step, head, picker.binding.stack
+        self.cache, self.mask, self.memory, self._first_positions = (
+            start.cache,
+            start.mask,
+            start.memory,
+            start.positions,
+        )
+        self._drops_rows = not shows_cache and picker.rules.pad is not None
+        self._idle = IdleRows(picker.binding.backend, len(step.buffers.tokens))
+        self._loan = ExitStack()  # of the step, once it is a smaller one than the caller's
         self._picks: deque[Callable[[], list[list[int]]]] = deque()  # tokens and statuses, not yet looked at
         self._position = 0  # the highest at which the next step will feed a token
 
-    def run(self, logits: Tensor, positions: Tensor) -> None:
-        """Goes on from the prompt's last `logits`. The first new tokens will stand at `positions`."""
+    def run(self, logits: Tensor) -> None:
+        """Goes on from the prompt's last `logits`."""
+        positions = self._first_positions
         self._position = int(positions.max())
         self.step.start(self.cache.batch, positions + self.stack.embedding.position_offset, self._position + 1)
         self._make_room()
         self.picker.pick(logits)
         self._queue_pick()
-        # A GPU starts on the next step while the host looks at the last one's tokens.
-        lookahead = 0 if self.picker.rules.criteria else self.step.run.lookahead
-        while True:
-            while len(self._picks) <= lookahead and self._may_run_ahead():
-                self._run_step()
-            if not self.picker.accept(*self._picks.popleft()()):
-                break
-            if not self._picks:
-                self._run_step()
+        with self._loan:
+            while self._accept_next():
+                if not self._picks:
+                    if self._idle.is_worth_dropping:
+                        self._drop_finished_rows()
+                    self._run_step()
         self.cache.length -= len(self._picks)  # steps that ran ahead in vain
+
+    def _accept_next(self) -> bool:
+        picker = self.picker
+        # A GPU starts on the next step while the host looks at the last one's tokens.
+        lookahead = 0 if picker.rules.criteria or self._idle.is_worth_dropping else self.step.run.lookahead
+        while len(self._picks) <= lookahead and self._may_run_ahead():
+            self._run_step()
+        goes_on = picker.accept(*self._picks.popleft()())
+        if goes_on and self._drops_rows and FINISHED in picker.status:
+            self._idle.count(picker.status.count(RUNNING), picker.rules.max_length - self._length)
+        return goes_on
+
+    def _drop_finished_rows(self) -> None:
+        binding, old, rows = self.picker.binding, self.step, close_gaps(self.picker.status)
+        self.cache.keep_sequences(rows)
+        self.mask = None if self.mask is None else self.mask[rows]
+        self.memory = None if self.memory is None else self.memory.keep_sequences(rows)
+        with self._loan.pop_all():  # the old step goes back once it has been read
+            self.step = self._loan.enter_context(borrow_step(binding, len(rows), self.head, self.memory))
+            self.step.start(len(rows), old.buffers.positions[rows], self._position + 1)
+            self.picker.keep_rows(rows, self.step.sampling(len(rows)))
+            old.buffers.cache.release()
+        self._idle = IdleRows(binding.backend, len(self.step.buffers.tokens))
+        self._make_room()
 
     @property
     def _length(self) -> int:

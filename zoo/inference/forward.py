@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.cache import KVCache, Memory
-from zoo.containers.parts import MLP, collecting_scores
 from zoo.errors import unknown_keyword
+from zoo.inference.prompt import run_prompt
 from zoo.inference.request import Request, parameter_names, read_request
 from zoo.inference.step import borrow_step
 from zoo.inject.injection import Binding, Fallback, injection_of
@@ -63,16 +63,14 @@ def run_request(binding: Binding, request: Request, memory: Memory | None = None
     else:
         cache = KVCache.behind(request.cache, layout, request.batch, request.tokens)
 
-    is_step = request.tokens == 1 and not request.inputs.is_floating_point() and not request.hidden_states
-    run = _run_step if is_step and not request.router_logits else _run_eagerly
+    def run() -> tuple[list[Tensor], list[Tensor]]:
+        wants_more = request.hidden_states or request.router_logits
+        if request.tokens == 1 and not request.inputs.is_floating_point() and not wants_more:
+            return [_run_step(binding, request, cache, memory)], []
+        with ops.using(binding.backend):
+            return run_prompt(binding.stack, request, cache, memory)
 
-    def run_routed() -> tuple[list[Tensor], dict[str, Any]]:
-        if not request.router_logits:
-            return run(binding, request, cache, memory), {}
-        with collecting_scores() as scores:
-            return run(binding, request, cache, memory), {"router_logits": tuple(x.to(layout.dtype) for x in scores)}
-
-    states, routing = binding.attempt(run_routed)
+    states, scores = binding.attempt(run)
     states = [state.view(*request.shape, -1) for state in states]
 
     if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
@@ -81,7 +79,7 @@ def run_request(binding: Binding, request: Request, memory: Memory | None = None
     return {
         "last_hidden_state": states[-1],
         "hidden_states": tuple(states) if request.hidden_states else None,
-    } | routing
+    } | ({"router_logits": tuple(scores)} if request.router_logits else {})
 
 
 def output_of(binding: Binding, request: Request, cache: Any, fields: dict[str, Any]) -> Any:
@@ -89,23 +87,8 @@ def output_of(binding: Binding, request: Request, cache: Any, fields: dict[str, 
     return output if request.return_dict else output.to_tuple()
 
 
-def _run_step(binding: Binding, request: Request, cache: KVCache, memory: Memory | None) -> list[Tensor]:
+def _run_step(binding: Binding, request: Request, cache: KVCache, memory: Memory | None) -> Tensor:
     with borrow_step(binding, request.batch, memory=memory) as step:
         step.start(request.batch, request.positions, request.length, request.inputs)
         cache.attach(step.buffers.cache, request.mask)
-        return [step.run()[: request.batch].clone()]
-
-
-def _run_eagerly(binding: Binding, request: Request, cache: KVCache, memory: Memory | None) -> list[Tensor]:
-    stack, trace = binding.stack, list[Tensor]()
-    view = ops.CacheView(stack.layout, request.batch, request.tokens)
-    cache.attach(view, request.mask)
-    with ops.using(binding.backend):
-        source = None if memory is None else memory.view(request.tokens)
-        context = stack.context(view, request.positions, stack.frequencies(request.length), source)
-        x = stack.forward(request.inputs, request.positions, context, trace if request.hidden_states else None)
-        last = stack.hidden_state(x)
-    # After an MLP that ends in float32, as T5's may, so does the original's residual.
-    dtype = stack.layout.dtype
-    dtypes = [dtype, *(block.mlp.down.weight.dtype if isinstance(block.mlp, MLP) else dtype for block in stack.blocks)]
-    return [*map(Tensor.to, trace, dtypes), last]
+        return step.run()[: request.batch].clone()

@@ -67,12 +67,13 @@ def fused_sample(
     transcript, steps = Transcript(input_ids, config, streamer), compat.ForwardSteps(model, config, arguments)
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
 
+    shows_cache = compat.shows_cache(config, arguments[compat.CACHE])
     logits = steps.prefill(input_ids)
     if rules.fit_in_a_step and not transcript.keeps_scores:
         batch = len(logits)
         with _continuation(binding, batch, arguments) as start, borrow_step(binding, batch, head, start.memory) as step:
             picker = Picker(binding, step.sampling(batch), rules, transcript)
-            ReplayLoop(picker, step, start.cache, start.mask).run(logits, start.positions)
+            ReplayLoop(picker, step, head, start, shows_cache).run(logits)
     else:
         state = ops.SampleState(logits.new_zeros(len(logits), dtype=torch.int64), binding.stack.vocab_of(head))
         decode_by_forward(Picker(binding, state, rules, transcript), logits, steps)

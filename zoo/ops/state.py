@@ -27,7 +27,8 @@ class CacheLayout:
 class CacheView:
     """Where a call of `batch` x `tokens` reads and writes keys and values. It can be pointed at any cache.
 
-    If it `has_filler`, the cache may hold fewer sequences. The CUDA kernels then leave the other rows out.
+    The call takes the cache's first sequences. If it `has_filler`, the cache may hold fewer than `batch`, and the
+    CUDA kernels leave the other rows out.
     If it `is_fixed`, as for cross-attention, the call adds no keys, and each query sees all that are there.
     """
 
@@ -46,7 +47,7 @@ class CacheView:
     def point_at(self, storage: Tensor, past: int, key_positions: Tensor | None) -> None:
         """`key_positions` is int32 [batch, capacity]: -1 for padding, else the number of real keys before."""
         layout, capacity = self.layout, storage.shape[-2]
-        batch = min(self.batch, storage.shape[2]) if self.has_filler else self.batch
+        batch = storage.shape[2] if self.has_filler else max(self.batch, storage.shape[2])
         check_tensor("the cache", storage, layout.shape(batch, capacity), layout.dtype, layout.device, dense=False)
         aligned = storage.data_ptr() % 16 == 0 and storage.stride(0) % layout.head_dim == 0
         if not (aligned and storage[0].is_contiguous()):
@@ -54,6 +55,9 @@ class CacheView:
         check_tensor("key_positions", key_positions, (batch, capacity), torch.int32, layout.device)
         if not (0 < past <= capacity if self.is_fixed else 0 <= past <= capacity - self.tokens):
             raise InputError(f"A cache with room for {capacity} tokens cannot take {self.tokens} after {past}.")
+        if batch > self.batch:
+            storage = storage[:, :, : self.batch]
+            key_positions = None if key_positions is None else key_positions[: self.batch]
         self.storage, self.past, self.key_positions, self.pointing = storage, past, key_positions, object()
         state = abi.CacheState(data=storage.data_ptr(), layer_stride=storage.stride(0), capacity=capacity, past=past)
         state.sequences = batch
@@ -109,6 +113,18 @@ class SampleState:
             setattr(part, name, getattr(self, name)[:batch])
         self.status[batch:] = FINISHED
         return part
+
+    def take_rows(self, other: "SampleState", rows: list[int]) -> None:
+        """Goes on where those rows of `other` stand."""
+        for name in ("tokens", "seen", "status"):
+            getattr(self, name).copy_(getattr(other, name)[rows])
+        self.stops.copy_(other.stops)
+        self.configure(other.settings)
+
+    def draw_among(self, batch: int, rows: list[int]) -> None:
+        """Draws as a whole `batch` does, and keeps the numbers of these rows of it."""
+        drawn = torch.empty(batch, dtype=torch.float32, device="cpu").uniform_()[rows]
+        self.uniform.copy_(drawn.pin_memory() if self.uniform.is_cuda else drawn, non_blocking=self.uniform.is_cuda)
 
     def draw(self) -> None:
         """From torch's CPU generator: `torch.manual_seed` repeats a run, and a GPU's is locked during any capture."""

@@ -18,8 +18,7 @@ class Packing:
     """A batch without its padding, as flash-attn takes it."""
 
     query_rows: Tensor
-    key_sequences: Tensor
-    key_slots: Tensor
+    key_count: int
     query_starts: Tensor
     key_starts: Tensor
 
@@ -67,23 +66,31 @@ def _pack(cache: CacheView) -> Packing | None:
         if (keys[:, :-1] & ~keys[:, 1:]).any() or not keys[:, -1].all():
             return None
     queries = keys[:, cache.past :]
-    sequences, slots = keys.nonzero(as_tuple=True)
-    return Packing(
-        queries.flatten().nonzero()[:, 0], sequences, slots, starts_of(queries.sum(1)), starts_of(keys.sum(1))
-    )
+    query_rows = queries.flatten().nonzero()[:, 0]
+    return Packing(query_rows, int(keys.sum()), starts_of(queries.sum(1)), starts_of(keys.sum(1)))
+
+
+def _packed_keys(packing: Packing, cache: CacheView, layer: int) -> Tensor:
+    """[2, keys, heads, head_dim]. Indices that each chunk of a prompt kept would grow with its square."""
+    stored, ends = cache.storage[layer, ..., : cache.length, :].transpose(2, 3), packing.key_starts[1:]
+    if cache.key_positions is None:
+        return stored.flatten(1, 2).contiguous()
+    counting = torch.arange(packing.key_count, dtype=ends.dtype, device=ends.device)
+    sequences = torch.searchsorted(ends, counting, right=True)
+    return stored[:, sequences, counting - ends[sequences] + cache.length].contiguous()
 
 
 def _flash_attention(
     flash: Flash, packing: Packing, query: Tensor, scoring: Scoring, cache: CacheView, layer: int
 ) -> Tensor:
     length, padded = cache.past + cache.tokens, cache.key_positions is not None
-    keys, values = cache.storage[layer, ..., :length, :]
+    keys, values = _packed_keys(packing, cache, layer)
     queries = rearrange(query, "n (h d) -> n h d", d=cache.layout.head_dim)
     # Causal masking, the window and ALiBi are all aligned to each sequence's last key, as zoo's are.
     attended = flash(
         queries[packing.query_rows] if padded else queries,
-        keys[packing.key_sequences, :, packing.key_slots].contiguous(),
-        values[packing.key_sequences, :, packing.key_slots].contiguous(),
+        keys,
+        values,
         cu_seqlens_q=packing.query_starts,
         cu_seqlens_k=packing.key_starts,
         max_seqlen_q=cache.tokens,
@@ -99,5 +106,6 @@ def _flash_attention(
     out = torch.zeros_like(query)
     if scoring.average_when_blind:
         group = queries.shape[1] // cache.layout.kv_heads
-        out.copy_(repeat(values.float().mean(2), "b h d -> (b t) (h g d)", t=cache.tokens, g=group))
+        means = cache.storage[layer, 1, ..., :length, :].float().mean(2)
+        out.copy_(repeat(means, "b h d -> (b t) (h g d)", t=cache.tokens, g=group))
     return out.index_copy_(0, packing.query_rows, attended)

@@ -25,11 +25,27 @@ def attend(query: Tensor, scoring: Scoring, cache: CacheView, layer: int, dtype:
     is_plain = scoring.slopes is None and not (scoring.cap or scoring.learned or 0 < scoring.window < cache.length)
     if is_plain and cache.past == 0 and cache.key_positions is None:
         out = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scoring.scale)
+    elif is_plain and query.is_cuda and not cache.is_fixed and cache.key_positions is None:
+        out = attend_after_past(queries, keys, values, scoring.scale)
     else:
-        indices = torch.arange(cache.past, cache.past + cache.tokens, device=query.device)
-        chunks = zip(queries.split(QUERY_CHUNK, 2), indices.split(QUERY_CHUNK), strict=True)
-        out = torch.cat([_masked(chunk, at, keys, values, scoring, cache) for chunk, at in chunks], 2)
+        parts = []
+        for first in range(0, cache.tokens, QUERY_CHUNK):
+            chunk = queries[:, :, first : first + QUERY_CHUNK]
+            at = torch.arange(chunk.shape[2], device=query.device) + (cache.past + first)
+            end = None if scoring.average_when_blind else cache.past + first + QUERY_CHUNK  # none sees a later key
+            parts.append(_masked(chunk, at, keys[:, :, :end], values[:, :, :end], scoring, cache))
+        out = torch.cat(parts, 2)
     return rearrange(out, "b h t d -> (b t) (h d)").to(query.dtype).contiguous()
+
+
+def attend_after_past(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Causal attention of the last tokens, for which a GPU's kernels need no mask."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # it imports torch's compiler, which takes seconds
+
+    # `causal_lower_right` hands its arguments to Tensor.__new__ too, which takes them for a shape to allocate.
+    causal = CausalBias.__new__(CausalBias)
+    CausalBias.__init__(causal, CausalVariant.LOWER_RIGHT, queries.shape[2], keys.shape[2])
+    return F.scaled_dot_product_attention(queries, keys, values, causal, scale=scale)
 
 
 def _masked(queries: Tensor, at: Tensor, keys: Tensor, values: Tensor, scoring: Scoring, cache: CacheView) -> Tensor:

@@ -1,0 +1,78 @@
+"""Runs many tokens a sequence, a long prompt in chunks.
+
+Each layer takes all chunks before the next layer starts. So only the residual stream spans the prompt, and a call
+that keeps no cache holds the keys of one layer.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from zoo import ops
+from zoo.cache import KVCache, Memory
+from zoo.containers import Stack
+from zoo.containers.parts import MLP, Context, collecting_scores
+from zoo.inference.request import Request
+
+CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 2048, 4096
+MIN_CHUNK_TOKENS = 64  # however large the batch, or attention would read all keys for a few queries
+
+
+def run_prompt(
+    stack: Stack, request: Request, cache: KVCache, memory: Memory | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The hidden states that were asked for, and the routers' scores. Writes past the cache's end, and leaves that."""
+
+    def joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        if len(parts) == 1:
+            return parts[0].to(dtype)
+        return torch.cat([part.to(dtype).unflatten(0, (request.batch, -1)) for part in parts], 1).flatten(0, 1)
+
+    chunks, contexts = map(list, zip(*_embedded_chunks(stack, request, cache, memory), strict=True))
+    states, routed, dtype = [], [], stack.layout.dtype
+    for block in stack.blocks:
+        if request.hidden_states:
+            states.append(joined(chunks, dtype))
+        with collecting_scores() if request.router_logits else nullcontext(list[Tensor]()) as scores:
+            for index, context in enumerate(contexts):
+                chunks[index] = block.forward(chunks[index], context)
+        if scores:
+            routed.append(joined(scores, stack.layout.dtype))
+        # After an MLP that ends in float32, as T5's may, so does the original's residual.
+        dtype = block.mlp.down.weight.dtype if isinstance(block.mlp, MLP) else stack.layout.dtype
+    for index, chunk in enumerate(chunks):
+        chunks[index] = stack.hidden_state(chunk)
+    return [*states, joined(chunks, stack.layout.dtype)], routed
+
+
+def _embedded_chunks(
+    stack: Stack, request: Request, cache: KVCache, memory: Memory | None
+) -> Iterator[tuple[Tensor, Context]]:
+    key_positions, frequencies = cache.key_positions(request.mask), stack.frequencies(request.length)
+    count, sources = _chunk_count(stack, request), dict[int, ops.CacheView]()
+    for first, end in itertools.pairwise(request.tokens * index // count for index in range(count + 1)):
+        inputs, positions = (
+            rows.unflatten(0, (request.batch, -1))[:, first:end].flatten(0, 1).contiguous()
+            for rows in (request.inputs, request.positions)
+        )
+        view = ops.CacheView(stack.layout, request.batch, end - first)
+        view.point_at(cache.storage, cache.length + first, key_positions)
+        if memory is not None and view.tokens not in sources:
+            sources[view.tokens] = memory.view(view.tokens)
+        yield stack.embedding(inputs, positions), stack.context(view, positions, frequencies, sources.get(view.tokens))
+
+
+def _chunk_count(stack: Stack, request: Request) -> int:
+    rows = CPU_CHUNK_ROWS if stack.layout.device.type == "cpu" else GPU_CHUNK_ROWS
+    count = -(-request.tokens // max(MIN_CHUNK_TOKENS, rows // request.batch))
+    return 1 if count == 1 or _looks_ahead(stack, request.mask) else count
+
+
+def _looks_ahead(stack: Stack, mask: Tensor | None) -> bool:
+    """In eager attention, padding that sees no key gets the mean of all values, those of later chunks too."""
+    if mask is None or not any(block.attention.scoring.average_when_blind for block in stack.blocks):
+        return False
+    return any(stack.windows) or not mask[:, 0].all()
