@@ -124,8 +124,8 @@ def test_memory_is_linear_and_the_mlps_stays_the_same(target, monkeypatch):
         request = chunking.Request(
             ids[None].shape, 1, tokens, ids, torch.arange(tokens), tokens, mask, None, *[False] * 3
         )
-        with Sizes() as seen, ops.using(binding.backend):
-            chunking.run_prompt(binding.stack, request, KVCache(binding.stack.layout, 1, tokens, kept=False), None)
+        with Sizes() as seen:
+            chunking.run_prompt(binding, request, KVCache(binding.stack.layout, 1, tokens, kept=False), None)
         return max(x.numel() for x in seen.shapes), max(x.numel() for x in seen.shapes if x[-1:] == (70,))
 
     (short, short_mlp), (long, long_mlp) = largest(256), largest(1024)

@@ -14,6 +14,7 @@ from zoo import compat
 from zoo.errors import InputError
 from zoo.observe.memory import fits, require_memory
 from zoo.ops import CacheLayout, CacheView
+from zoo.ops.cpu.memory import HUGE_PAGE, on_huge_pages
 
 MIN_HEADROOM = 128
 
@@ -119,5 +120,6 @@ class KVCache:
             require_cache_memory(layout, self.batch, length)
         with torch.inference_mode(False):  # a later call may write to it from outside inference mode
             storage = torch.empty(layout.shape(self.batch, capacity), dtype=layout.dtype, device=layout.device)
+        on_huge_pages(storage, least_bytes=2 * HUGE_PAGE)  # each step reads all of it
         storage[..., length:, :] = 0  # saving a cache writes all of this, which must not hold someone's old data
         return storage

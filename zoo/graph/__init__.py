@@ -2,12 +2,12 @@
 
 from zoo.graph.cuda import CudaReplay, Rehearse, bucket
 from zoo.graph.pool import Pool
-from zoo.graph.replay import CpuReplay, Function, Replay
+from zoo.graph.replay import CpuReplay, Function, Replay, launching_afterwards
 from zoo.ops import Backend, Team
 from zoo.ops.cpu import CpuBackend
 from zoo.ops.cuda import CudaBackend
 
-__all__ = ["Pool", "Replay", "can_record", "fills_batches", "recorded_batch", "replayable"]
+__all__ = ["Pool", "Replay", "can_record", "fills_batches", "launching_afterwards", "recorded_batch", "replayable"]
 
 
 def can_record(backend: Backend) -> bool:

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -31,6 +32,21 @@ class Replay:
         """A call that gives the values that the tensors have now."""
         values = [tensor.tolist() for tensor in tensors]
         return lambda: values
+
+
+@contextmanager
+def launching_afterwards(backend: Backend) -> Iterator[None]:
+    """For code in which only ops read the results of ops. On a CPU they run when the block ends.
+
+    Each large kernel pushes the interpreter out of the caches, so between two of them Python is several times slower.
+    """
+    if not isinstance(backend, CpuBackend) or backend.library_dtypes:  # torch's products cannot be put off
+        yield
+        return
+    with using(recorder := Recorder(backend)):
+        yield
+    for launch in recorder.launches:  # one at a time, for Ctrl-C
+        launch() if callable(launch) else backend.launch(launch)
 
 
 class CpuReplay(Replay):

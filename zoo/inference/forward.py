@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zoo import compat, ops
+from zoo import compat
 from zoo.cache import KVCache, Memory
 from zoo.errors import unknown_keyword
 from zoo.inference.prompt import run_prompt
@@ -67,8 +67,7 @@ def run_request(binding: Binding, request: Request, memory: Memory | None = None
         wants_more = request.hidden_states or request.router_logits
         if request.tokens == 1 and not request.inputs.is_floating_point() and not wants_more:
             return [_run_step(binding, request, cache, memory)], []
-        with ops.using(binding.backend):
-            return run_prompt(binding.stack, request, cache, memory)
+        return run_prompt(binding, request, cache, memory)
 
     states, scores = binding.attempt(run)
     states = [state.view(*request.shape, -1) for state in states]

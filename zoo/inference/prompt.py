@@ -15,37 +15,52 @@ from zoo import ops
 from zoo.cache import KVCache, Memory
 from zoo.containers import Stack
 from zoo.containers.parts import MLP, Context, collecting_scores
+from zoo.graph import launching_afterwards
 from zoo.inference.request import Request
+from zoo.inject.injection import Binding
 
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 2048, 4096
 MIN_CHUNK_TOKENS = 64  # however large the batch, or attention would read all keys for a few queries
 
 
 def run_prompt(
-    stack: Stack, request: Request, cache: KVCache, memory: Memory | None
+    binding: Binding, request: Request, cache: KVCache, memory: Memory | None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The hidden states that were asked for, and the routers' scores. Writes past the cache's end, and leaves that."""
+    stack = binding.stack
+    with ops.using(binding.backend):
+        embedded = _embedded_chunks(stack, request, cache, memory)
+        chunks, contexts = map(list, zip(*embedded, strict=True))
+        is_one_pass = len(chunks) == 1 and not (request.hidden_states or request.router_logits)
+        with launching_afterwards(binding.backend) if is_one_pass else nullcontext():
+            states, scores = _run_blocks(stack, request, chunks, contexts)
+        for index, chunk in enumerate(chunks):
+            chunks[index] = stack.hidden_state(chunk)
+    return [*states, _joined(chunks, request.batch, stack.layout.dtype)], scores
 
-    def joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-        if len(parts) == 1:
-            return parts[0].to(dtype)
-        return torch.cat([part.to(dtype).unflatten(0, (request.batch, -1)) for part in parts], 1).flatten(0, 1)
 
-    chunks, contexts = map(list, zip(*_embedded_chunks(stack, request, cache, memory), strict=True))
+def _run_blocks(
+    stack: Stack, request: Request, chunks: list[Tensor], contexts: list[Context]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Puts the last block's output in the place of each chunk."""
     states, routed, dtype = [], [], stack.layout.dtype
     for block in stack.blocks:
         if request.hidden_states:
-            states.append(joined(chunks, dtype))
+            states.append(_joined(chunks, request.batch, dtype))
         with collecting_scores() if request.router_logits else nullcontext(list[Tensor]()) as scores:
             for index, context in enumerate(contexts):
                 chunks[index] = block.forward(chunks[index], context)
         if scores:
-            routed.append(joined(scores, stack.layout.dtype))
+            routed.append(_joined(scores, request.batch, stack.layout.dtype))
         # After an MLP that ends in float32, as T5's may, so does the original's residual.
         dtype = block.mlp.down.weight.dtype if isinstance(block.mlp, MLP) else stack.layout.dtype
-    for index, chunk in enumerate(chunks):
-        chunks[index] = stack.hidden_state(chunk)
-    return [*states, joined(chunks, stack.layout.dtype)], routed
+    return states, routed
+
+
+def _joined(chunks: list[Tensor], batch: int, dtype: torch.dtype) -> Tensor:
+    if len(chunks) == 1:
+        return chunks[0].to(dtype)
+    return torch.cat([chunk.to(dtype).unflatten(0, (batch, -1)) for chunk in chunks], 1).flatten(0, 1)
 
 
 def _embedded_chunks(

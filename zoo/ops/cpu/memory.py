@@ -58,9 +58,9 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def on_huge_pages(fresh: Tensor) -> Tensor:
+def on_huge_pages(fresh: Tensor, least_bytes: int = MAPPED_BYTES) -> Tensor:
     """For a tensor not yet written to. A large one is fresh from the system, and each page will fault."""
-    if fresh.is_cpu and fresh.nbytes >= MAPPED_BYTES and HAS_HUGE_PAGES:
+    if fresh.is_cpu and fresh.nbytes >= least_bytes and HAS_HUGE_PAGES:
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(fresh.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
