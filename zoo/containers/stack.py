@@ -10,6 +10,7 @@ from zoo.containers.base import Container
 from zoo.containers.parts import Context, Embedding, Rotary
 from zoo.containers.parts.attention import CrossAttention
 from zoo.containers.t5 import T5Container
+from zoo.ops.quantized import exact_products
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Stack:
 
     def logits(self, x: Tensor, head: ops.Linear) -> Tensor:
         x, norm = (x, self.final_norm) if self.project_out is None else (self.hidden_state(x), None)
-        logits = ops.linear(x, head, norm=norm, dtype=torch.float32, scale=self.logit_scale, cap=self.logit_cap)
+        with exact_products():  # a few huge features of the last state would drown their groups
+            logits = ops.linear(x, head, norm=norm, dtype=torch.float32, scale=self.logit_scale, cap=self.logit_cap)
         part = self.embedding.part
         return logits if part is None else ops.all_reduce(logits, part.team, part.first, self.embedding.vocab)

@@ -14,7 +14,7 @@ from zoo.inject.origin import has_method_from, own_packages
 from zoo.inject.swap import original_class
 from zoo.inject.verify import head_is_plain
 from zoo.inject.watch import find_obstacle, is_patched
-from zoo.ops.quantized import Quantized, memory_of
+from zoo.ops.quantized import Quantized, exact_products, memory_of
 from zoo.policies.seq2seq import Seq2SeqPolicy
 
 
@@ -25,7 +25,8 @@ def fused_head(original: Callable[..., Tensor], head: nn.Linear, /, input: Tenso
     if binding is None or (linear := _as_linear(head, binding)) is None or not _is_plain_input(input, head):
         return original(head, input)
     rows = input.reshape(-1, input.shape[-1]).contiguous()
-    return binding.call(ops.linear, rows, linear, dtype=input.dtype).view(*input.shape[:-1], -1)
+    with exact_products():  # as in `Stack.logits`
+        return binding.call(ops.linear, rows, linear, dtype=input.dtype).view(*input.shape[:-1], -1)
 
 
 def read_head(model: Any, backbone: nn.Module, binding: Binding) -> ops.Linear:
