@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.errors import InputError, UnsupportedError
 from zoo.ops.quantized.codes import GROUP, PANEL, WIDTHS, Rows, count_groups
+from zoo.ops.quantized.views import READ_ONLY, WidenedView
 
 aten = torch.ops.aten
-READ_ONLY = "A quantized weight cannot be changed. Change the original model, and quantize that."
+FIELDS = "words", "scales", "first_row", "first_column", "is_transposed"
 PIECE = 1 << 20  # weights that are widened at a time
 
 
@@ -54,7 +55,8 @@ class Quantized(Tensor):
         if not (is_sound and 0 <= first_column < GROUP and 0 <= first_row <= panels * PANEL - math.prod(stack)):
             raise InputError(f"Codes of shape {tuple(words.shape)} do not hold a weight of shape {tuple(shape)}.")
         strides = (1, width) if is_transposed else None
-        self = Tensor._make_wrapper_subclass(cls, tuple(shape), strides, dtype=dtype, device=words.device)
+        with torch.inference_mode(False):  # a view must be of the same kind as its base
+            self = Tensor._make_wrapper_subclass(cls, tuple(shape), strides, dtype=dtype, device=words.device)
         self.words, self.scales = words, scales
         self.first_row, self.first_column, self.is_transposed = first_row, first_column, is_transposed
         return self
@@ -105,8 +107,26 @@ class Quantized(Tensor):
         return matrix.t() if self.is_transposed else matrix.view(self.shape)
 
     def but(self, **changes: Any) -> "Quantized":
-        names = "words", "scales", "shape", "dtype", "first_row", "first_column", "is_transposed"
-        return Quantized(**{name: getattr(self, name) for name in names} | changes)
+        return Quantized(**{name: getattr(self, name) for name in (*FIELDS, "shape", "dtype")} | changes)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch would take the new shape, and keep the old codes."""
+        if not isinstance(value, Quantized):
+            raise UnsupportedError(READ_ONLY)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        vars(self).update({name: getattr(value, name) for name in FIELDS})
+
+    def is_shared(self) -> bool:
+        return self.words.is_shared()
+
+    def share_memory_(self) -> "Quantized":
+        self.words.share_memory_(), self.scales.share_memory_()
+        return self
 
     def _places(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         return (indices + self.first_row) // PANEL, (indices + self.first_row) % PANEL
@@ -135,13 +155,15 @@ class Quantized(Tensor):
             written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
             if any(isinstance(tensor, Quantized) for tensor in tree_leaves(written)):
                 raise UnsupportedError(READ_ONLY)
-        elif args and isinstance(args[0], Quantized):
-            # A view of an ordinary tensor is an ordinary one, in inference mode too.
-            with torch.inference_mode(args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()):
-                if (result := _without_widening(func, *args, **kwargs)) is not None:
-                    return result
+        is_first = args and isinstance(args[0], Quantized)
+        if is_first and (result := _without_widening(func, *args, **kwargs)) is not None:
+            return result
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             return func.decompose(*args, **kwargs)  # inference mode has not taken it apart
+        if func.is_view:
+            with torch.inference_mode(False):
+                views = func(args[0].widened(), *args[1:], **kwargs)
+                return tree_map_only(Tensor, lambda view: Tensor._make_subclass(WidenedView, view), views)
         args, kwargs = tree_map_only(Quantized, Quantized.widened, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -156,6 +178,11 @@ def _without_widening(func: Any, weight: Quantized, /, *args: Any, **kwargs: Any
     shape = weight.shape
     if func in (aten.detach.default, aten.alias.default):
         return weight.but()
+    if func.__name__.startswith("new_") or "_like." in func.__name__:  # these read no values
+        blank = torch.empty_strided(shape, weight.stride(), dtype=weight.dtype, device=weight.device)
+        return func(blank, *args, **kwargs)
+    if weight.is_transposed and kwargs.get("memory_format") == torch.contiguous_format:
+        return None
     if func is aten.clone.default:
         return weight.but(words=weight.words.clone(), scales=weight.scales.clone())
     if func is aten._to_copy.default and (dtype := kwargs.get("dtype") or weight.dtype).is_floating_point:
@@ -170,6 +197,8 @@ def _without_widening(func: Any, weight: Quantized, /, *args: Any, **kwargs: Any
         return weight.look_up(ids.flatten()).to(weight.dtype).reshape(*args[0].shape, shape[1])
     if func is aten.select.int and args[0] == 0 and len(shape) == 3:
         return weight._from_row(range(shape[0])[args[1]], shape[1:])
+    if func is aten.slice.Tensor and len(args) == 3 and args[0] == 0 and (rows := range(shape[0])[args[1] : args[2]]):
+        return weight._from_row(rows.start, (len(rows), *shape[1:]))
     if func is aten.split.Tensor and args[1:] in ((), (0,)):
         starts = range(0, shape[0], args[0])
         return [weight._from_row(start, (min(args[0], shape[0] - start), *shape[1:])) for start in starts]
