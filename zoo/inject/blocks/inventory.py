@@ -20,6 +20,7 @@ from zoo.inject.blocks.kinds import PACKAGES
 from zoo.inject.origin import comes_from, package_of
 from zoo.inject.swap import original_class
 from zoo.inject.watch import Snapshot, find_patch
+from zoo.ops.quantized import Quantized
 
 RECORDINGS = "_zoo_recordings"  # on an entry
 TRUSTED = PACKAGES | {"peft", "zoo"}
@@ -73,7 +74,8 @@ class _Inventory:
         # The entry's hooks run outside of a graph. But what wraps its forward may offload, and graphs keep memory.
         _require(not (any(map(callable, attributes.values())) and find_patch(module, "")))
         for x in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            _require(type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.device == self._device)
+            is_dense = type(x) in (Tensor, nn.Parameter, Quantized) and x.layout == torch.strided
+            _require(is_dense and x.device == self._device)
         self._add_class(original_class(module))
         self._add(attributes.values())
 

@@ -18,6 +18,7 @@ from zoo.inject.blocks.forward import Kept
 from zoo.inject.blocks.inventory import RECORDINGS, EntrySnapshot, Unwatchable
 from zoo.inject.blocks.state import Fusion
 from zoo.ops.cuda import CudaBackend
+from zoo.ops.quantized import Quantized
 
 Function = Callable[..., Any]
 
@@ -82,7 +83,8 @@ class Recordings:
 
     def _memo(self, fusion: Fusion) -> Memo:
         device = self.device  # a probe may yet change the back end
-        return Memo(lambda tensors: fusion.ops_on(device).fingerprint(tensors))
+        # Codes cannot be edited, and the snapshot notices other ones.
+        return Memo(lambda found: fusion.ops_on(device).fingerprint([x for x in found if type(x) is not Quantized]))
 
 
 def all_record(fusion: Fusion, is_able: bool, is_due: bool) -> bool:

@@ -1,13 +1,16 @@
 """What only the CPU has its own kernels for: convolutions and attention."""
 
+from collections.abc import Sequence
 from ctypes import Structure
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from zoo.ops import fused
 from zoo.ops.abi import abi
-from zoo.ops.cpu import CpuBackend, addresses
+from zoo.ops.backends import using
+from zoo.ops.cpu import CpuBackend, Recorder, addresses
 from zoo.ops.diffusion.cpu_attention import attend, attend_to_self
 from zoo.ops.diffusion.cpu_conv import convolve, multiply
 from zoo.ops.diffusion.cpu_replay import Replay
@@ -15,6 +18,7 @@ from zoo.ops.diffusion.native import NativeOps
 from zoo.ops.diffusion.operands import Conv
 from zoo.ops.diffusion.packing import Packing
 from zoo.ops.diffusion.reference import Work
+from zoo.ops.quantized import Quantized
 from zoo.ops.training.cpu import CpuKernels
 from zoo.ops.training.native import densely, needs_grad, type_of
 from zoo.ops.weights import Activation, Linear, Norm
@@ -24,10 +28,6 @@ MAX_REPLAYED_ROWS = 512  # for more, Python's time no longer counts
 
 class CpuOps(NativeOps):
     kernels: CpuKernels
-
-    def launch(self, args: Structure, *operands: object) -> None:
-        """`operands` are what `args` points to, with the result last."""
-        self.kernels.backend.launch(args)
 
     def run_together(self, work: Work, x: Tensor, kept: dict[object, Any] | None = None) -> Tensor:
         """A small call of the same shape as the one before is recorded, and later ones are replayed."""
@@ -48,10 +48,12 @@ class CpuOps(NativeOps):
     def conv(self, x: Tensor, conv: Conv, residual: Tensor | None = None) -> Tensor:
         return convolve(self, x, conv, residual)
 
-    def linear(self, x: Tensor, linear: Linear, residual: Tensor | None = None) -> Tensor:
+    def plain_linear(self, x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
         return multiply(self, x, linear, residual)
 
     def activated(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        if isinstance(linear.weight, Quantized):
+            return super().activated(x, linear, activation)
         return multiply(self, x, linear, None, activation)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -98,13 +100,21 @@ class _Queue(CpuOps):
         self.launches.append(args)
         self._operands.append(operands)
 
+    def multiply_codes(self, rows: Tensor, linear: Linear, shape: Sequence[int], **options: Any) -> Tensor:
+        assert isinstance(self.kernels.backend, CpuBackend)
+        with using(recorder := Recorder(self.kernels.backend)):
+            out = fused.linear(rows, linear, dtype=rows.dtype, **options).view(shape)
+        (args,) = recorder.launches
+        self.launch(args, rows, linear.weight, linear.bias, options.get("residual"), out)
+        return out
+
     def replay(self, x: Tensor, out: Tensor) -> Replay | None:
         """None if an op reads a copy of something, which would go stale."""
         results = [operands[-1] for operands in self._operands]
         known = {each.untyped_storage().data_ptr() for each in (x, *results)}
         others = (each for operands in self._operands for each in operands if each is not None)
         is_closed = all(
-            type(each) is nn.Parameter or (type(each) is Tensor and each.untyped_storage().data_ptr() in known)
+            isinstance(each, nn.Parameter) or (type(each) is Tensor and each.untyped_storage().data_ptr() in known)
             for each in others
         )
         return Replay(self.launches, x, results) if is_closed and out is results[-1] else None

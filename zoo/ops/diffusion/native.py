@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from ctypes import Structure
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from zoo.errors import InputError
+from zoo.ops import fused
 from zoo.ops.abi import abi
+from zoo.ops.backends import using
 from zoo.ops.diffusion.hashing import CHUNK_BYTES
 from zoo.ops.diffusion.operands import GroupNorm
 from zoo.ops.diffusion.reference import DiffusionOps
+from zoo.ops.quantized import Quantized
 from zoo.ops.state import check_tensor
 from zoo.ops.training import Branch
 from zoo.ops.training.native import NativeKernels, densely, needs_grad, type_of
 from zoo.ops.training.operands import require_memory
+from zoo.ops.weights import Activation, Linear
 
 
 class NativeOps(DiffusionOps):
@@ -27,6 +32,38 @@ class NativeOps(DiffusionOps):
         super().__init__(kernels)
         # A table holds only addresses and sizes, so it cannot go stale.
         self._byte_runs = functools.lru_cache(8)(self._upload_byte_runs)
+
+    def launch(self, args: Structure, *operands: object) -> None:
+        """`operands` are what `args` points to, with the result last."""
+        self.kernels.backend.launch(args)
+
+    def linear(self, x: Tensor, linear: Linear, residual: Tensor | None = None) -> Tensor:
+        if _reads_codes(x, linear, residual):
+            return self._quantized(x, linear, "none", residual)
+        return super().linear(x, linear, residual) if _is_quantized(linear) else self.plain_linear(x, linear, residual)
+
+    def activated(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        if _reads_codes(x, linear, None):
+            return self._quantized(x, linear, activation, None)
+        return super().activated(x, linear, activation)
+
+    def plain_linear(self, x: Tensor, linear: Linear, residual: Tensor | None) -> Tensor:
+        return super().linear(x, linear, residual)
+
+    def multiply_codes(self, rows: Tensor, linear: Linear, shape: Sequence[int], **options: Any) -> Tensor:
+        """By the decoders' kernel, with its `options`."""
+        with using(self.kernels.backend):
+            return fused.linear(rows, linear, dtype=rows.dtype, **options).view(shape)
+
+    def _quantized(self, x: Tensor, linear: Linear, activation: Activation, residual: Tensor | None) -> Tensor:
+        rows, shape = x.contiguous().view(-1, x.shape[-1]), (*x.shape[:-1], linear.features)
+        if residual is not None and residual.shape != shape:
+            raise InputError(f"Expected a residual of {shape}, but it is {tuple(residual.shape)}.")
+        if linear.bias is not None:
+            linear = Linear(linear.weight, linear.bias.to(linear.weight.dtype).contiguous())
+        if residual is not None and residual.dtype == torch.float32:  # the only type that the kernel adds
+            return self.multiply_codes(rows, linear, shape, residual=residual.contiguous().view(len(rows), -1))
+        return self.bias_residual(Branch(self.multiply_codes(rows, linear, shape, activation=activation)), residual)
 
     def bias_residual(self, branch: Branch, residual: Tensor | None) -> Tensor:
         product, bias = branch.product, branch.bias
@@ -91,6 +128,16 @@ class NativeOps(DiffusionOps):
         return (runs if device.type == "cpu" else runs.pin_memory().to(device, non_blocking=True)), chunks
 
 
+def _is_quantized(linear: Linear) -> bool:
+    return isinstance(linear.weight, Quantized)
+
+
+def _reads_codes(x: Tensor, linear: Linear, residual: Tensor | None) -> bool:
+    """The kernel has no gradients, so for those torch multiplies a widened copy."""
+    is_dense = _is_quantized(linear) and linear.weight.is_contiguous() and x.ndim > 0 and x.numel() > 0
+    return is_dense and not needs_grad(x, linear.weight, linear.bias, residual)
+
+
 def _add(ops: NativeOps, product: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     shape, out = product.shape, torch.empty_like(product)
     args = abi.BiasResidualArgs(
@@ -102,7 +149,7 @@ def _add(ops: NativeOps, product: Tensor, bias: Tensor | None, residual: Tensor 
         *ops.operand("the residual", residual, shape),
         out.data_ptr(),
     )
-    ops.kernels.backend.launch(args)
+    ops.launch(args, product, bias, residual, out)
     return out
 
 

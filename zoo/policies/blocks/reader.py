@@ -10,6 +10,7 @@ from zoo import ops
 from zoo.containers.blocks import Called, ConvContainer, Layer, LinearContainer
 from zoo.errors import UnsupportedError
 from zoo.ops.diffusion import Conv, GroupNorm
+from zoo.ops.quantized import Quantized
 from zoo.policies.reader import ACTIVATIONS
 
 # A module's or a processor's class by name, if it is the library's own and nothing needs it to be called.
@@ -91,7 +92,7 @@ class BlockReader:
         pair = module.weight, module.bias
         for tensor in pair:
             if tensor is not None:
-                is_dense = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+                is_dense = type(tensor) in (nn.Parameter, Tensor, Quantized) and tensor.layout == torch.strided
                 self.require(is_dense and tensor.dtype in ops.DTYPES, "a weight that is no ordinary float tensor")
                 self.weights.append(tensor)
         return pair
