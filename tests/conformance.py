@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import re
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ import zoo
 from tests.models import TOKENS, VOCAB, assert_close, left_padded, widen
 from tests.training.runs import gradients
 from zoo import compat
+from zoo.compat.experts import are_plain
+from zoo.ops.quantized import Quantized, exact_products
 from zoo.policies.registry import block_policies, built_in_policies
 
 # Each config takes those that it knows. Windows and caps are small, so that short inputs reach them.
@@ -63,6 +66,8 @@ VARIANTS = {
     "qwen3_moe-mixed": {"mlp_only_layers": [0], "norm_topk_prob": True},
     "t5-gated": {"feed_forward_proj": "gated-gelu"},
 }
+# Routers, tables other than a decoder's tokens, and what lies outside an encoder's layers.
+LEFT_PLAIN = re.compile(r"mlp\.gate\.|wpe|embed_positions|attention_bias|\bembeddings\.|pooler|_projection|logit_scale")
 ENCODERS = {name for policy in block_policies().values() for name in getattr(policy, "model_types", ())}
 CASES = [*sorted(name for name in {*built_in_policies(), *ENCODERS} if name in hf.CONFIG_MAPPING), *VARIANTS]
 
@@ -129,14 +134,17 @@ def assert_all_fused(model):
 
 
 @torch.no_grad()
-def assert_same_outputs(plain, model):
+def assert_same_outputs(plain, model, rounded=None):
+    """With a `rounded` copy of `plain`, the model may also err four times as much as that does."""
     batch = batch_for(plain)
     unpadded = {name: x[1:] for name, x in batch.items() if name != "attention_mask"}
     for inputs in (batch, batch | {"output_hidden_states": True}, unpadded):
         found, expected = model(**inputs), plain(**inputs)
         assert (type(found), found.keys()) == (type(expected), expected.keys())
-        for ours, theirs in zip(results_of(found, inputs), results_of(expected, inputs), strict=True):
-            assert_close(ours, theirs)
+        outputs = found, expected, rounded(**inputs) if rounded else expected
+        for ours, theirs, coarse in zip(*(results_of(output, inputs) for output in outputs), strict=True):
+            noise = (coarse - theirs).abs().max() / theirs.abs().max()
+            assert_close(ours, theirs, 1e-4 + 4 * noise)
 
 
 def assert_same_generation(plain, model, searches=({}, {"num_beams": 2})):
@@ -151,6 +159,49 @@ def check_inference(case, device="cpu", **options):
     model = zoo.init_inference(copy.deepcopy(plain), device=device, strict=True)
     assert_same_outputs(plain, model)
     assert_same_generation(plain, model, **options)
+    assert_all_fused(model)
+    return plain, model
+
+
+def dequantized(plain, model):
+    """A copy of `plain` that holds the weights of the quantized `model`."""
+    plain = copy.deepcopy(plain).requires_grad_(False)
+    plain.load_state_dict(model.state_dict())
+    return plain
+
+
+def with_rounded_inputs(plain, steps):
+    """A copy whose layers round their inputs to so many steps of a row's largest value."""
+
+    def round_input(module, args):
+        step = args[0].abs().amax(-1, keepdim=True).clamp_min(1e-20) / steps
+        return (args[0] / step).round() * step, *args[1:]
+
+    rounded = copy.deepcopy(plain)
+    for module in rounded.modules():
+        if isinstance(module, (torch.nn.Linear, hf.Conv1D)) or are_plain(module):
+            module.register_forward_pre_hook(round_input)
+    return rounded
+
+
+def check_quantized(case, scheme, device="cpu", plain=None):
+    plain = (build(case) if plain is None else plain).to(device)
+    model = zoo.init_inference(copy.deepcopy(plain), device=device, quantize=scheme, strict=True)
+    assert model.state_dict().keys() == plain.state_dict().keys() and zoo.report(model).quantize == scheme
+    for (name, weight), original in zip(model.named_parameters(), plain.parameters(), strict=True):
+        if isinstance(weight, Quantized):  # each bit halves the error
+            assert 0 < torch.dist(weight, original) < 2 ** (1 - weight.bits) * original.norm(), name
+        else:
+            assert torch.equal(weight, original) and (weight.ndim == 1 or LEFT_PLAIN.search(name)), name
+    plain = dequantized(plain, model)
+    rounds = zoo.report(model).backend == "cpu"  # its kernels keep 14 bits of an input when exact, and else 7
+    with exact_products():
+        assert_same_outputs(plain, model, with_rounded_inputs(plain, 2**14) if rounds else None)
+        assert_same_generation(plain, model)
+    if rounds:  # by the median, as a token may then get other experts
+        batch, models = batch_for(plain), (plain, zoo.init_inference(model), with_rounded_inputs(plain, 2**7))
+        expected, found, coarse = (max(results_of(each(**batch), batch), key=torch.numel) for each in models)
+        assert 0 < (found - expected).abs().median() < 4 * (coarse - expected).abs().median()
     assert_all_fused(model)
     return plain, model
 

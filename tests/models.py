@@ -93,10 +93,10 @@ def left_padded(*lengths):
     return {"input_ids": prompt(*mask.shape) * mask, "attention_mask": mask}
 
 
-def assert_close(found, expected):
-    """Within 1e-4 of the largest value."""
+def assert_close(found, expected, tolerance=1e-4):
+    """Within `tolerance` of the largest value."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    assert (found - expected).abs().max() <= 1e-4 * expected.abs().max()
+    assert (found - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 def assert_fused(model):

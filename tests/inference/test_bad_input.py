@@ -98,7 +98,7 @@ def test_a_cache_that_cannot_grow_keeps_what_it_has(monkeypatch):
         ({"device": "gpu"}, ValueError, "device 'gpu'"),
         ({"device": "cuda:99"}, ValueError, "device 'cuda:99'"),
         ({"tp_size": 2}, ValueError, "tp_size"),
-        ({"quantize": "int8"}, NotImplementedError, "quantize"),
+        ({"quantize": "int3"}, ValueError, "'int8' or 'int4'"),
         ({"revision": "main"}, ValueError, "loaded already"),
     ],
 )

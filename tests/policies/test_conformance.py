@@ -24,6 +24,22 @@ def test_inference_saving_and_revert(case, tmp_path):
     conformance.assert_same_outputs(plain, model)
 
 
+QUICK_QUANTIZED = {"gpt2": "int4", "phi3": "int8", "qwen3_moe-mixed": "int4", "t5-gated": "int8", "bert": "int4"}
+
+
+@pytest.mark.parametrize(("case", "scheme"), QUICK_QUANTIZED.items())
+def test_quantized(case, scheme):
+    conformance.check_quantized(case, scheme)
+
+
+@pytest.mark.slow
+@each_case
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_quantized_on_every_back_end(case, scheme, target):
+    _, model = conformance.check_quantized(case, scheme)
+    assert zoo.report(model).backend == target
+
+
 @each_case
 def test_gradients(case):
     conformance.check_gradients(case)

@@ -135,8 +135,9 @@ class Injection:
         layout = _stack_of(policy, backbone).layout
         place(backbone, huge_pages=previous is None)
         stack = _stack_of(policy, backbone)
-        if previous and previous.snapshot.same_code(backbone) and previous.stack.layout == layout:
-            return Binding(policy, stack, previous.backend, previous.graph, Snapshot(backbone))  # only memory moved
+        is_alike = previous and previous.snapshot.same_code(backbone) and previous.stack.layout == layout
+        if previous and is_alike and (snapshot := Snapshot(backbone)).bits == previous.snapshot.bits:
+            return Binding(policy, stack, previous.backend, previous.graph, snapshot)  # only memory moved
         backend = ops.select_backend(layout.device)
         if self.verify:
             backend = _proven_backend(policy, backbone, stack, backend)

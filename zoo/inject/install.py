@@ -19,7 +19,14 @@ from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
 from zoo.inject.match import Match, find_block_models, find_matches, is_served, join, parts_of, unfused_messages
 from zoo.inject.placement import place, unplace
-from zoo.inject.quantizing import parse_scheme, quantized, require_quantizable, schemes_in
+from zoo.inject.quantizing import (
+    guard_loading,
+    parse_scheme,
+    quantized,
+    require_kernel_types,
+    require_quantizable,
+    schemes_in,
+)
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.traced.plan import TracedPlan
 from zoo.inject.traced.site import SITE, Sites
@@ -105,6 +112,7 @@ class _Prepared:
             plan.install()
         vars(model)[RECORD] = self.record
         note_holder(model)
+        guard_loading(model)
 
 
 def inject(
@@ -133,6 +141,7 @@ def inject(
             if scheme:  # before the cast, which would round the weights a first time
                 undo.enter_context(quantized(part, scheme, device, name))
             _convert(part, dtype, device)
+            require_kernel_types(part, name)
             part.eval().requires_grad_(False)
             prepared[name] = _prepare(part, record, device, graph, verify)
         skipped: dict[str, str] = {}
@@ -158,11 +167,15 @@ def revert(model: Model) -> Model:
         require_unsharded(part)
         require_unquantized(part, "reverted")
     for part in parts:
-        record = Record.before_injection(part)
-        unplace(part, conv_weights(part))
-        _remove(part)
-        record.restore(part)
+        uninject(part)
     return model
+
+
+def uninject(model: nn.Module) -> None:
+    record = Record.before_injection(model)
+    unplace(model, conv_weights(model))
+    _remove(model)
+    record.restore(model)
 
 
 def backbone_of(root: nn.Module) -> nn.Module:

@@ -15,7 +15,7 @@ from zoo.errors import InputError, UnsupportedError
 from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of
 from zoo.inject.placement import memory_for_codes
 from zoo.inject.swap import original_class
-from zoo.ops.cpu.memory import is_in_arena
+from zoo.ops import DTYPES
 from zoo.ops.quantized import Quantized
 from zoo.ops.quantized.making import quantize_rows
 from zoo.policies.blocks.form import BlockPolicy
@@ -40,6 +40,7 @@ class Planned:
     is_transposed: bool  # the parameter is [width, features], as a Conv1D's
 
 
+GUARDED = "_zoo_guards_loading"
 Found = Iterator[tuple[Tensor, Planned]]
 
 
@@ -83,6 +84,12 @@ def require_quantizable(model: Any, scheme: str) -> None:
         raise UnsupportedError(f"Nothing in {type(model).__name__} can be quantized: {reason}. Leave quantize out.")
 
 
+def require_kernel_types(model: nn.Module, prefix: str) -> None:
+    for name, weight in model.named_parameters(prefix):
+        if isinstance(weight, Quantized) and weight.dtype not in DTYPES:
+            raise UnsupportedError(f"{name} is {weight.dtype}. To quantize it, pass a dtype such as float32.")
+
+
 @contextmanager
 def quantized(model: nn.Module, scheme: str, device: torch.device, prefix: str = "") -> Iterator[None]:
     """Gives `model` its codes, on `device`. The old parameters are held until the end, and come back on an error."""
@@ -93,22 +100,44 @@ def quantized(model: nn.Module, scheme: str, device: torch.device, prefix: str =
     empty = memory_for_codes([(_rows(x, planned[name]).shape, planned[name].bits) for name, x in due.items()], device)
     codes = {id(x): _quantize(join(prefix, name), x, planned[name], device, empty) for name, x in due.items()}
     slots = [(module, name, x) for module in model.modules() for name, x in module.named_parameters("", False, False)]
-    # A norm's weight would keep all of an earlier injection's arena.
-    kept = [(x, x.data) for x in names.values() if due and type(x) is nn.Parameter and id(x) not in codes]
+    others = (x for x in (*names.values(), *model.buffers()) if due and id(x) not in codes)
+    pinning = [(x, x.data) for x in others if _pins_memory(x)]
     try:
         for module, name, weight in slots:
             module.register_parameter(name, codes.get(id(weight), weight))
-        for weight, data in kept:
-            if is_in_arena(data):
-                with torch.inference_mode(data.is_inference()):
-                    weight.data = data.clone()
+        for weight, data in pinning:
+            with torch.inference_mode(data.is_inference()):
+                weight.data = data.clone()
         yield
     except BaseException:
         for module, name, weight in slots:
             module.register_parameter(name, weight)
-        for weight, data in kept:
+        for weight, data in pinning:
             weight.data = data
         raise
+
+
+def guard_loading(model: nn.Module) -> None:
+    """`load_state_dict` would overwrite all other weights, and only then report the quantized ones."""
+    if schemes_in(model) and not vars(model).get(GUARDED):
+        vars(model)[GUARDED] = True
+        model.register_load_state_dict_pre_hook(_refuse_overwriting)
+
+
+def _refuse_overwriting(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if isinstance(weight, Quantized) and prefix + name in state and not metadata.get("assign_to_params_buffers"):
+            raise UnsupportedError(
+                f"{prefix}{name} is quantized, and cannot be overwritten. Load the state into the original model, "
+                "and quantize that; or pass assign=True to replace the parameters."
+            )
+
+
+def _pins_memory(x: Tensor) -> bool:
+    """A norm's few bytes would keep all of an earlier arena, or of a mapped file."""
+    if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or not x.is_cpu or x.is_shared():
+        return False
+    return not x.untyped_storage().resizable() or x.untyped_storage().nbytes() > x.nbytes
 
 
 def _rows(weight: Tensor, how: Planned) -> Tensor:
@@ -136,8 +165,11 @@ def _require_merged(model: nn.Module) -> None:
 
 
 def _find(model: nn.Module, scheme: Scheme, reasons: dict[str, str]) -> Found:
-    for _, found, block_policy in find_block_models(model):
-        yield from _in_blocks(found, block_policy, scheme)
+    for path, found, block_policy in find_block_models(model):
+        if refusal := block_policy.refusal(found):
+            reasons[path] = refusal
+        else:
+            yield from _in_blocks(found, block_policy, scheme)
     for match in find_matches(model, reasons):
         policy = match.policy(match.backbone.config)
         try:

@@ -1,6 +1,7 @@
 """The probe: runs each fused stage on the input that the original stage had, and compares the outputs."""
 
 import copy
+import functools
 import inspect
 import itertools
 import threading
@@ -20,7 +21,9 @@ from zoo.compat.experts import are_plain, eagerly
 from zoo.containers import Stack
 from zoo.containers.parts import Context, Mixture, collecting_scores
 from zoo.errors import UnsupportedError
+from zoo.inject.noise import noise_of, rounding_activations
 from zoo.inject.swap import original_class
+from zoo.ops.quantized import exact_products
 from zoo.ops.reference.attention import capped
 from zoo.ops.reference.experts import route
 from zoo.policies import DecoderPolicy
@@ -54,7 +57,9 @@ def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops
     """Raises UnsupportedError where the results differ by more than rounding explains."""
     with torch.no_grad(), torch.autocast(stack.layout.device.type, enabled=False), ops.using(backend):
         try:
-            stage = _first_difference(policy, backbone, stack) or _sampler_difference(backend, stack.layout.device)
+            with exact_products():
+                stage = _first_difference(policy, backbone, stack, noise_of(backbone, backend.name))
+            stage = stage or _sampler_difference(backend, stack.layout.device)
         except MemoryError:
             raise
         except Exception as error:
@@ -63,7 +68,7 @@ def probe(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, backend: ops
         raise UnsupportedError(f"the probe found that the fused {stage} gives other results than the original")
 
 
-def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) -> str | None:
+def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack, noise: float) -> str | None:
     ids, mask, positions, extra = _inputs(policy, backbone, stack)
     with _noting_choices(backbone) as choices:
         calls, last_hidden = _run_original(backbone, policy.blocks, input_ids=ids, attention_mask=mask.long(), **extra)
@@ -81,12 +86,13 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         return torch.cat([rows(hidden)[real], hidden[:, -1].float(), hidden[:1, -1].float()])
 
     dtype, cache = stack.layout.dtype, KVCache(stack.layout, BATCH, ids.shape[1], kept=False)
+    distance = functools.partial(_distance, dtype=dtype, least=max(FLOAT32_TOLERANCE, noise))
     prompt = _context(stack, cache, mask, positions, past=0)
     step = _context(stack, cache, mask, positions, past=ids.shape[1] - 1)
     own_cache = KVCache(stack.layout, 1, ids.shape[1], kept=False)  # a GPU has other kernels for batch 1
     alone = _context(stack, own_cache, mask[:1], positions[:1], past=ids.shape[1] - 1)
     embedded = stack.embedding(ids.flatten(), positions.flatten())
-    if not _distance(embedded[real], rows(calls[0].args[0])[real], 0, dtype) <= 1:
+    if not distance(embedded[real], rows(calls[0].args[0])[real], 0) <= 1:
         return "embedding"
     for index, (block, call) in enumerate(zip(stack.blocks, calls, strict=True)):
         x = call.args[0]
@@ -101,15 +107,19 @@ def _first_difference(policy: DecoderPolicy, backbone: nn.Module, stack: Stack) 
         if isinstance(block.mlp, Mixture):
             if not _routes_alike(block.mlp, *(tensor[real] for tensor in choices.pop(0))):
                 return f"router of {policy.blocks}.{index}"
-            clear = is_clear_choice(compared(scores[0].unflatten(0, mask.shape)), block.mlp.experts.top_k, dtype)
-        if _distance(ours, theirs, start, dtype, clear) <= 1:
+            own_scores = compared(scores[0].unflatten(0, mask.shape))
+            clear = is_clear_choice(own_scores, block.mlp.experts.top_k, dtype, least=5 * noise)
+        if distance(ours, theirs, start, clear) <= 1:
             continue
         # Some real blocks amplify rounding. The original, run in a wider type, shows how much.
         exact = compared(_run_wider(call, dtype))
-        if not _distance(ours, exact, start, dtype, clear) <= 1 + 2 * _distance(theirs, exact, start, dtype, clear):
+        if noise and dtype == torch.float32:  # a half type rounds more coarsely by itself
+            with rounding_activations(rounding := copy.deepcopy(call.module)):
+                theirs = compared(hidden_of(rounding(*call.args, **call.kwargs)))
+        if not distance(ours, exact, start, clear) <= 1 + 2 * distance(theirs, exact, start, clear):
             return f"block {policy.blocks}.{index}"
     final = stack.hidden_state(rows(calls[-1].output)).float()
-    return None if _distance(final[real], rows(last_hidden)[real], 0, dtype) <= 1 else "final norm"
+    return None if distance(final[real], rows(last_hidden)[real], 0) <= 1 else "final norm"
 
 
 def _sampler_difference(backend: ops.Backend, device: torch.device) -> str | None:
@@ -148,18 +158,24 @@ def _routes_alike(mixture: Mixture, x: Tensor, choices: Tensor, shares: Tensor) 
     return bool((has_same_shares & (scores.gather(1, own_choices) - ranked <= slack)).all())
 
 
-def _rounding(scores: Tensor, dtype: torch.dtype) -> Tensor:
-    return max(4 * torch.finfo(dtype).eps, LEAST_LEAD) * scores.abs().amax(1)
+def _rounding(scores: Tensor, dtype: torch.dtype, least: float = 0.0) -> Tensor:
+    return max(4 * torch.finfo(dtype).eps, LEAST_LEAD, least) * scores.abs().amax(1)
 
 
-def is_clear_choice(scores: Tensor, top_k: int, dtype: torch.dtype) -> Tensor:
+def is_clear_choice(scores: Tensor, top_k: int, dtype: torch.dtype, least: float = 0.0) -> Tensor:
     """For each row, whether its chosen experts lead the others by more than rounding could change."""
     ranked = nn.functional.pad(scores.sort(descending=True).values, (0, 1), value=-torch.inf)
-    return ranked[:, top_k - 1] - ranked[:, top_k] > _rounding(scores, dtype)
+    return ranked[:, top_k - 1] - ranked[:, top_k] > _rounding(scores, dtype, least)
 
 
 def _distance(
-    found: Tensor, expected: Tensor, start: Tensor | int, dtype: torch.dtype, clear: Tensor | None = None
+    found: Tensor,
+    expected: Tensor,
+    start: Tensor | int,
+    clear: Tensor | None = None,
+    *,
+    dtype: torch.dtype,
+    least: float,
 ) -> float:
     """The mean error of a token, in units of what rounding explains.
 
@@ -167,7 +183,7 @@ def _distance(
     A token whose choice of experts is not `clear` may rightly get others, so it counts only towards the median.
     """
     eps = torch.finfo(dtype).eps
-    allowed = max(2 * eps, FLOAT32_TOLERANCE) * (expected - start).norm(dim=-1) + eps * expected.norm(dim=-1)
+    allowed = max(2 * eps, least) * (expected - start).norm(dim=-1) + eps * expected.norm(dim=-1)
     errors = (found - expected).norm(dim=-1) / allowed.clamp_min(1e-30)
     if clear is None:
         return float(errors.mean())

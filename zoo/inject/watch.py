@@ -40,7 +40,8 @@ class Snapshot:
         self._slots: list[Any] = [module._parameters for module in backbone.modules() if module._parameters]
         self._slots += [module._buffers for module in backbone.modules() if with_buffers and module._buffers]
         self._views = [parameter.detach() for parameter in self.parameters()]
-        self._are_plain = [not isinstance(view, Quantized) for view in self._views]
+        self.bits = [view.bits if isinstance(view, Quantized) else None for view in self._views]
+        self._are_plain = [bits is None for bits in self.bits]
         self._plain_views = list(compress(self._views, self._are_plain))
         self._address: Any = Tensor.data_ptr if all(self._are_plain) else address_of
         self._addresses = list(map(self._address, self._views))

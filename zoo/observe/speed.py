@@ -25,9 +25,11 @@ class _Clock:
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []  # speculation may bring several at once
 
     def put(self, tokens: Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
 
     def end(self) -> None:
         pass
@@ -39,7 +41,15 @@ def time_generate(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -
     start = time.perf_counter()
     model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens, streamer=clock, **options)
     _, first, *rest = clock.times  # the prompt is streamed too
-    return Speed(first - start, len(prompt) * len(rest) / (rest[-1] - first) if rest else 0.0)
+    return Speed(first - start, sum(clock.counts[2:]) / (rest[-1] - first) if rest else 0.0)
+
+
+def time_reading(data: Tensor, passes: int = 32) -> float:
+    """The bytes a second at which torch sums `data`, on any device."""
+    float(data.sum())  # waits for earlier work
+    start = time.perf_counter()
+    float(torch.stack([data.sum() for _ in range(passes)])[-1])
+    return passes * data.nbytes / (time.perf_counter() - start)
 
 
 def interleaved(runs: dict[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
@@ -60,4 +70,5 @@ def bytes_per_step(model: Any) -> int:
     unread |= {weight for name, weight in decoder.named_parameters() if READ_ONCE.search(name)}
     weights = (set(decoder.parameters()) - unread) | set(head.parameters())
     chosen = getattr(decoder.config, "num_experts_per_tok", None)
-    return sum((weight[:chosen] if weight.ndim == 3 else weight).nbytes for weight in weights)
+    sizes = {weight: getattr(weight, "stored_bytes", weight.nbytes) for weight in weights}
+    return sum(size * chosen // len(x) if chosen and x.ndim == 3 else size for x, size in sizes.items())

@@ -12,7 +12,7 @@ from zoo import compat
 from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning, unknown_keyword
 from zoo.inference.api import choose_world
-from zoo.inject.install import RECORD, TRAINING, revert
+from zoo.inject.install import RECORD, TRAINING, require_unquantized, revert
 from zoo.inject.match import unfused_messages
 from zoo.inject.report import Report
 from zoo.inject.undo import undone_on_error
@@ -110,12 +110,16 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
             raise InputError("revision applies to a hub name, but this model is loaded already. Leave it out.")
         if any(compat.is_sharded(module) or part_of(module) for module in model.modules()):
             raise InputError("This model is sharded already. Load it again, or resume from a checkpoint.")
+        require_unquantized(model, "trained")
         return model, None
     if compat.is_from_diffusers(model, "DiffusionPipeline"):
         raise ArgumentError("init_training() trains a model, not a pipeline. Pass a part of it, such as pipe.unet.")
     if not isinstance(model, (str, os.PathLike)):
         raise ArgumentError(f"init_training() takes a torch module, hub name or folder, not a {type(model).__name__}.")
-    return open_or_load(model, revision, trust_remote_code, takes_pipeline=False)
+    opened, stored = open_or_load(model, revision, trust_remote_code, takes_pipeline=False)
+    if stored and stored.scheme:
+        raise UnsupportedError(f"{model} is quantized to {stored.scheme}, and cannot be trained. Train the original.")
+    return opened, stored
 
 
 def _release(model: nn.Module) -> dict[str, torch.dtype]:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from zoo import compat
 from zoo.errors import OutOfMemoryError
 from zoo.inject.blocks.kinds import kind_of
+from zoo.inject.noise import noise_of, rounding_activations
 from zoo.inject.swap import original_class
 from zoo.ops import DTYPES
 from zoo.ops.diffusion import DiffusionOps
+from zoo.ops.quantized import exact_products
 from zoo.policies.blocks.form import Form, Run
 from zoo.policies.blocks.reader import BlockReader, base_layer
 
@@ -48,11 +50,16 @@ def probe(
         return [x.detach().float() for x in (first, *outs)]
 
     try:
-        with own_modes(device, gradients):
+        with own_modes(device, gradients), exact_products():
             wide = copy_in(torch.float32)
             first, *expected = results(wide, torch.float32, fused=False)
             _, *found = results(wide, torch.float32, fused=True)
-            if fault := _wide_fault(found, expected, first, TOLERANCE if device.type == "cpu" else GPU_TOLERANCE):
+            tolerance, slack = TOLERANCE if device.type == "cpu" else GPU_TOLERANCE, [0.0] * len(expected)
+            if noise_of(wide, ops.name):
+                with rounding_activations(wide):
+                    _, *rounded = results(wide, torch.float32, fused=False)
+                slack = [2 * float(torch.dist(*pair)) for pair in zip(rounded, expected, strict=True)]
+            if fault := _wide_fault(found, expected, first, tolerance, slack):
                 return f"a fused {form.block} {fault}"
             if dtype != torch.float32:
                 narrow = copy_in(dtype)
@@ -79,13 +86,15 @@ def seeded_noise(rounding: torch.dtype, dtype: torch.dtype, device: torch.device
     return lambda *shape: torch.randn(shape, generator=generator, device="cpu").to(rounding).to(device, dtype)
 
 
-def _wide_fault(found: list[Tensor], expected: list[Tensor], first: Tensor, tolerance: float) -> str | None:
-    for ours, theirs in zip(found, expected, strict=True):
+def _wide_fault(
+    found: list[Tensor], expected: list[Tensor], first: Tensor, tolerance: float, slack: list[float]
+) -> str | None:
+    for ours, theirs, more in zip(found, expected, slack, strict=True):
         if ours.shape != theirs.shape:
             return f"gives the shape {tuple(ours.shape)}, the original {tuple(theirs.shape)}"
         size = theirs.norm()
         added = min(size, torch.dist(theirs, first)) if theirs.shape == first.shape else size
-        if size.isfinite() and not (error := torch.dist(ours, theirs)) <= tolerance * (added + size / 50):
+        if size.isfinite() and not (error := torch.dist(ours, theirs)) <= tolerance * (added + size / 50) + more:
             return f"differs from the original by {error / size:.2g} of its result"
     return None
 
