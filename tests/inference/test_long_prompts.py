@@ -50,6 +50,19 @@ def test_chunks_equal_the_whole(variant, monkeypatch):
     check_chunks(plain, model, sizes, left_padded(4, 23), are_chunked=variant != "bloom")
 
 
+@pytest.mark.parametrize("variant", [*FAMILIES, "opt-350m"])
+def test_generate_runs_the_last_block_for_the_last_token_alone(variant, monkeypatch):
+    (plain, model), sizes, inputs = pair(variant), use_small_chunks(monkeypatch), right_padded()
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    found, expected = (each.generate(**inputs, **options) for each in (model, plain))
+    assert sizes[-(4 * len(found[compat.CACHE]) - 3) :] == [5, 6, 6, 6] * (len(found[compat.CACHE]) - 1) + [1]
+    assert_close(found.logits[0], expected.logits[0])
+    for ours, theirs in zip(*(compat.cached_tensors(x[compat.CACHE]) for x in (found, expected)), strict=True):
+        assert_close(ours, theirs)
+    assert_close(model(**inputs).logits, plain(**inputs).logits)
+    assert_fused(model)
+
+
 def test_on_each_back_end_and_after_a_past(target, monkeypatch):
     (plain, model), sizes, ids = pair(), use_small_chunks(monkeypatch), prompt(2, 40)
     monkeypatch.setattr(attention, "QUERY_CHUNK", 4)

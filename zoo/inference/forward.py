@@ -70,7 +70,7 @@ def run_request(binding: Binding, request: Request, memory: Memory | None = None
         return run_prompt(binding, request, cache, memory)
 
     states, scores = binding.attempt(run)
-    states = [state.view(*request.shape, -1) for state in states]
+    states = [state.view(*request.shape[:-1], -1, state.shape[1]) for state in states]
 
     if request.cache is not None:  # only now, so that an interrupted call leaves the caller's cache as it was
         cache.length += request.tokens

@@ -20,6 +20,7 @@ from zoo.errors import InputError
 from zoo.inference.binding import bind_with_head
 from zoo.inference.decode import Picker, ReplayLoop, Transcript, decode_by_forward
 from zoo.inference.forward import inside_generate
+from zoo.inference.prompt import needing_last_token
 from zoo.inference.request import check_positions, input_shape, read_mask
 from zoo.inference.rules import Rules, read_rules
 from zoo.inference.seq2seq import memory_behind
@@ -68,7 +69,7 @@ def fused_sample(
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
 
     shows_cache = compat.shows_cache(config, arguments[compat.CACHE])
-    logits = steps.prefill(input_ids)
+    logits = _prefill(binding, steps, input_ids, arguments)
     if rules.fit_in_a_step and not transcript.keeps_scores:
         batch = len(logits)
         with _continuation(binding, batch, arguments) as start, borrow_step(binding, batch, head, start.memory) as step:
@@ -112,12 +113,18 @@ def fused_assisted(
 
     transcript = Transcript(input_ids, config, None)
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
-    logits = compat.ForwardSteps(model, config, arguments).prefill(input_ids)
+    logits = _prefill(binding, compat.ForwardSteps(model, config, arguments), input_ids, arguments)
     with _continuation(binding, 1, arguments) as start, ExitStack() as loans:
         cursor = Cursor(binding, head, start, loans)
         picker = Picker(binding, cursor.sampling, rules, transcript)
         SpeculativeLoop(picker, cursor, make_drafter(rules, loans), streamer).run(logits)
     return _finish(binding, transcript, config, streamer, arguments)
+
+
+def _prefill(binding: Binding, steps: compat.ForwardSteps, input_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+    keeps = arguments.get("logits_to_keep")
+    with needing_last_token(binding if type(keeps) is int and keeps == 1 else None):
+        return steps.prefill(input_ids)
 
 
 def _finish(

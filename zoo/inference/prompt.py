@@ -6,7 +6,9 @@ that keeps no cache holds the keys of one layer.
 
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,37 +16,53 @@ from torch import Tensor
 from zoo import ops
 from zoo.cache import KVCache, Memory
 from zoo.containers import Stack
-from zoo.containers.parts import MLP, Context, collecting_scores
+from zoo.containers.base import Container
+from zoo.containers.parts import MLP, Context, KeysWritten, collecting_scores
 from zoo.graph import launching_afterwards
 from zoo.inference.request import Request
 from zoo.inject.injection import Binding
 
 CPU_CHUNK_ROWS, GPU_CHUNK_ROWS = 2048, 4096
 MIN_CHUNK_TOKENS = 64  # however large the batch, or attention would read all keys for a few queries
+MIN_SKIPPED_TOKENS = 8
+
+_last_token_of: ContextVar[Binding | None] = ContextVar("zoo_last_token_of", default=None)
+
+
+@contextmanager
+def needing_last_token(binding: Binding | None) -> Iterator[None]:
+    """Inside, a prompt may give the last token's hidden state alone. Of the others the last block makes only keys."""
+    token = _last_token_of.set(binding)
+    try:
+        yield
+    finally:
+        _last_token_of.reset(token)
 
 
 def run_prompt(
     binding: Binding, request: Request, cache: KVCache, memory: Memory | None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The hidden states that were asked for, and the routers' scores. Writes past the cache's end, and leaves that."""
-    stack = binding.stack
+    stack, wants_more = binding.stack, request.hidden_states or request.router_logits
+    skips = _last_token_of.get() is binding and request.tokens >= MIN_SKIPPED_TOKENS and not wants_more
     with ops.using(binding.backend):
         embedded = _embedded_chunks(stack, request, cache, memory)
         chunks, contexts = map(list, zip(*embedded, strict=True))
-        is_one_pass = len(chunks) == 1 and not (request.hidden_states or request.router_logits)
-        with launching_afterwards(binding.backend) if is_one_pass else nullcontext():
-            states, scores = _run_blocks(stack, request, chunks, contexts)
+        with launching_afterwards(binding.backend) if len(chunks) == 1 and not wants_more else nullcontext():
+            states, scores = _run_blocks(stack, stack.blocks[:-1] if skips else stack.blocks, request, chunks, contexts)
+        if skips:
+            chunks = [_run_for_last_token(stack.blocks[-1], chunks, contexts, memory)]
         for index, chunk in enumerate(chunks):
             chunks[index] = stack.hidden_state(chunk)
     return [*states, _joined(chunks, request.batch, stack.layout.dtype)], scores
 
 
 def _run_blocks(
-    stack: Stack, request: Request, chunks: list[Tensor], contexts: list[Context]
+    stack: Stack, blocks: tuple[Container, ...], request: Request, chunks: list[Tensor], contexts: list[Context]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Puts the last block's output in the place of each chunk."""
     states, routed, dtype = [], [], stack.layout.dtype
-    for block in stack.blocks:
+    for block in blocks:
         if request.hidden_states:
             states.append(_joined(chunks, request.batch, dtype))
         with collecting_scores() if request.router_logits else nullcontext(list[Tensor]()) as scores:
@@ -55,6 +73,23 @@ def _run_blocks(
         # After an MLP that ends in float32, as T5's may, so does the original's residual.
         dtype = block.mlp.down.weight.dtype if isinstance(block.mlp, MLP) else stack.layout.dtype
     return states, routed
+
+
+def _run_for_last_token(
+    block: Container, chunks: list[Tensor], contexts: list[Context], memory: Memory | None
+) -> Tensor:
+    for chunk, context in zip(chunks, contexts, strict=True):
+        with suppress(KeysWritten):
+            block.forward(chunk, replace(context, keys_only=True))
+    end = contexts[-1].cache
+
+    def last(rows: Tensor) -> Tensor:
+        return rows[end.tokens - 1 :: end.tokens].clone(memory_format=torch.contiguous_format)
+
+    view = ops.CacheView(end.layout, end.batch, 1)
+    view.point_at(end.storage, end.length - 1, end.key_positions)
+    ropes = {kind: last(table) for kind, table in contexts[-1].ropes.items()}
+    return block.forward(last(chunks[-1]), Context(view, ropes, None if memory is None else memory.view(1)))
 
 
 def _joined(chunks: list[Tensor], batch: int, dtype: torch.dtype) -> Tensor:

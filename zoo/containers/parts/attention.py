@@ -6,6 +6,10 @@ from zoo import ops
 from zoo.containers.parts.mlp import add_projection
 
 
+class KeysWritten(Exception):
+    """Leaves a block whose output nobody needs, whatever its container does around the attention."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What all layers of one call share."""
@@ -13,6 +17,7 @@ class Context:
     cache: ops.CacheView
     ropes: dict[str, Tensor]  # by kind
     memory: ops.CacheView | None = None  # the keys and values of an encoder's output
+    keys_only: bool = False  # raise KeysWritten once the cache is filled
 
     def norm(self, x: Tensor, norm: ops.Norm | None) -> Tensor:
         return ops.norm(x, norm)
@@ -42,6 +47,8 @@ class Attention:
             ops.rotate(query, cache, self.layer, rope, self.pairs_neighbours, self.head_norms, self.team)
         else:
             query = ops.qkv(x, self.qkv, cache, self.layer, norm=norm, rope=rope)
+        if context.keys_only:
+            raise KeysWritten
         return add_projection(ops.attention(query, self.scoring, cache, self.layer), self.out, residual, self.team)
 
 
