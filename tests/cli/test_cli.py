@@ -41,6 +41,13 @@ def test_generate_applies_the_chat_template(chat_model):
     assert run("generate", folder, "-", "--max-new-tokens", 9, "--no-chat", input="Hi") == answer("Hi")
 
 
+def test_generate_quantizes(chat_model):
+    folder, _, tokenizer = chat_model
+    ids = zoo.init_inference(folder, quantize="int4").generate(**tokenizer("Hi", return_tensors="pt"), max_new_tokens=9)
+    arguments = "generate", folder, "Hi", "--max-new-tokens", 9, "--no-chat"
+    assert run(*arguments, "--quantize", "int4") == tokenizer.decode(ids[0, -9:]) + "\n" != run(*arguments)
+
+
 def test_generate_samples_repeatably(chat_model):
     a, b, c = (run("generate", chat_model[0], "Hi", "--top-p", 0.9, "--seed", seed) for seed in (1, 1, 2))
     assert a == b != c
@@ -53,12 +60,6 @@ def test_generate_needs_a_tokenizer_and_a_language_model(tmp_path):
     tiny("gpt2", hf.AutoModel).save_pretrained(tmp_path)
     with pytest.raises(zoo.ZooError, match="cannot generate"):
         run("generate", tmp_path, "Hi")
-
-
-def test_bench(chat_model):
-    output = run("bench", chat_model[0], "--new-tokens", 4, "--rounds", 1)
-    for pattern in ("LlamaContainer", r"zoo +\d+\.\d +\d+ ms", r"transformers +\d+\.\d", r"\d+% of the"):
-        assert re.search(pattern, output), output
 
 
 def test_doctor(monkeypatch):

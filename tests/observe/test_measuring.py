@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import torch
 
@@ -21,6 +22,16 @@ def test_the_prompts_time_is_not_in_the_decode_rate(monkeypatch):
     clock = itertools.chain([0, 1, 10], itertools.count(12, 2))  # start, prompt streamed, first token, the others
     monkeypatch.setattr(speed, "time", type("Time", (), {"perf_counter": lambda: next(clock)}))
     assert speed.time_generate(model, prompt(3, 4), 5) == speed.Speed(first_token_seconds=10, tokens_per_second=1.5)
+
+
+def test_tokens_that_come_together_all_count(monkeypatch):
+    def generate(prompt, streamer, **options):
+        for count in (4, 2, 3, 5):  # the prompt, the first tokens, the others
+            streamer.put(torch.zeros(1, count))
+
+    clock = itertools.count()
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert speed.time_generate(SimpleNamespace(generate=generate), prompt(1, 4), 10) == speed.Speed(2, 4)
 
 
 def test_a_step_reads_a_tied_table_but_no_other():
