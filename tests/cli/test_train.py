@@ -149,6 +149,13 @@ def test_mistakes_are_found_before_the_weights_are_read(options, message):
     assert not os.path.exists("trained")
 
 
+def test_a_quantized_model_is_refused():
+    save(zoo.init_inference(tiny(), quantize="int8", verify=False), "model")
+    for options in ("", "--lora-rank 2"):
+        with pytest.raises(zoo.ZooError, match="quantized, and cannot be trained"):
+            train(options)
+
+
 def test_the_model_must_suit_the_tokenizer_and_the_task():
     for model, message in [(tiny(vocab_size=9), "only 9 embeddings"), (tiny(auto=hf.AutoModel), "causal language")]:
         save(model, "model")

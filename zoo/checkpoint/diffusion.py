@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zoo.checkpoint.files import find_weights, read_config, refuse_missing, weight_files
+from zoo.checkpoint.quantized_files import MARK, holds_quantized
 from zoo.checkpoint.staging import DIFFUSERS
 from zoo.errors import LoadError
 
 PIPELINE_INDEX, CONFIG = "model_index.json", "config.json"
-ENTRIES = (DIFFUSERS.index, DIFFUSERS.single, f"{DIFFUSERS.stem}.bin")  # in diffusers' order
 
 
 class FromDiffusersError(LoadError):
@@ -35,7 +36,12 @@ def refuse_diffusers(name: str, revision: str | None) -> None:
 
 
 def load_diffusers(
-    name: str, is_pipeline: bool, dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
+    name: str,
+    is_pipeline: bool,
+    dtype: torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    shrink: Callable[[Any], None] | None = None,
 ) -> Any:
     try:
         import diffusers
@@ -50,6 +56,8 @@ def load_diffusers(
         if part.isidentifier() and (cls := _component_class(diffusers, entry)):
             inner = os.path.join(folder, part)  # early pipelines have their one model beside the index
             parts[part] = _load_weights(cls, inner if os.path.isdir(inner) else folder, dtype, None)
+            if shrink:
+                shrink(parts[part])
     pipeline = loader.from_pretrained(folder, dtype=dtype, **trust, **parts)
     for part, module in pipeline.components.items():
         if isinstance(module, nn.Module):  # those with code of their own, which diffusers has loaded
@@ -80,12 +88,17 @@ def _component_class(diffusers: Any, entry: Any) -> Any:
 
 
 def _load_weights(cls: Any, name: str, dtype: torch.dtype | None, revision: str | None) -> nn.Module:
+    config = read_config(name, CONFIG, revision) or {}
+    if holds_quantized(name, config.get(MARK)):
+        from zoo.checkpoint.sliced import load_quantized_part  # it imports this module
+
+        return load_quantized_part(cls, name, config, dtype, revision)
     if issubclass(cls, PreTrainedModel):
         weight_files(name, revision)  # refuses a bad index
         model, info = cls.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True)
         refuse_missing(name, info["missing_keys"])
         return model
-    if not (stored := find_weights(name, revision, ENTRIES)):
+    if not (stored := find_weights(name, revision, DIFFUSERS.entries)):
         raise LoadError(f"{name} has no {DIFFUSERS.single}. Copy it again, or load it yourself and pass the result.")
     sizes = Counter[torch.dtype]()
     for tensor in stored.values():

@@ -4,18 +4,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from zoo.checkpoint import layout
+from zoo.checkpoint.coded import gather_codes
+from zoo.checkpoint.quantized_files import QUANTIZED, Manifest, holds_plain_weights
 from zoo.checkpoint.rows import gather, gather_parts, own_rows
 from zoo.checkpoint.staging import Staging
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.ops.cpu.memory import return_freed_memory
+from zoo.ops.quantized import Quantized
 from zoo.parallel import World
 from zoo.parallel.layers import split_parameters
 
@@ -35,34 +40,51 @@ def save_pretrained(
     world: World,
     dtypes: dict[str, torch.dtype],
     max_shard_size: int | str = "2GB",
+    scheme: str | None = None,
 ) -> None:
-    """Rank 0 writes, holding one file's tensors at a time. An entry that `dtypes` does not name keeps its dtype."""
+    """Rank 0 writes, holding one file's tensors at a time. An entry that `dtypes` does not name keeps its dtype.
+
+    `scheme` is that of a quantized model.
+    """
     folder, is_writer = Path(folder).expanduser(), world.rank == 0
     state = module.state_dict(keep_vars=True)
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise UnsupportedError(f"{name} is not a tensor, so safetensors cannot hold it. Use full_state_dict.")
     dtypes = {name: dtypes.get(name, tensor.dtype) for name, tensor in state.items()}
-    staging = Staging(folder, parse_size(max_shard_size), layout.files_of(module))
+    staging = Staging(folder, parse_size(max_shard_size), QUANTIZED if scheme else layout.files_of(module))
+    manifest = Manifest(scheme) if scheme else None
     units: list[layout.Unit] = []
     by_id = split_parameters(module)
     parts = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
     shapes = {name: parts[name][1].whole_shape(t.shape) if name in parts else t.shape for name, t in state.items()}
 
-    def whole(name: str) -> Tensor:
+    def whole(name: str) -> Any:
+        if isinstance(weight := state[name], Quantized):
+            return gather_codes(weight, *parts.get(name, ()))
         return (
             gather_parts(state[name], *parts[name], dtypes[name])
             if name in parts
             else gather(state[name], dtypes[name])
         )
 
+    def to_store(unit: layout.Unit, tensors: dict[str, Any]) -> dict[str, Tensor]:
+        if manifest is None:
+            return unit.convert(tensors)
+        ((name, value),) = tensors.items()
+        if isinstance(weight := state[name], Quantized):
+            return manifest.add_matrix(name, value, shapes[name], weight.is_transposed)
+        return manifest.add(name, value)
+
     try:
         with layout.original_classes(module):
             with _writing(world, folder):
                 if is_writer:
+                    if manifest:
+                        _spare_the_original(module, folder)
                     staging.begin()
                     outline = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in state}
-                    units = layout.plan(module, outline, staging.path)
+                    units = (layout.plan_quantized if manifest else layout.plan)(module, outline, staging.path)
             for index, names in enumerate(world.gather([unit.names for unit in units])[0]):
                 with _writing(world, folder):
                     needed = [name for name in names if is_writer or name in parts or isinstance(state[name], DTensor)]
@@ -70,15 +92,26 @@ def save_pretrained(
                     for name in needed:  # after the gathers, which a rank that raises would leave waiting
                         _check_range(name, own_rows(state[name])[0], dtypes[name])
                     if is_writer:
-                        staging.add(units[index].convert(tensors))
+                        staging.add(to_store(units[index], tensors))
                     del tensors
                     return_freed_memory()  # or the heap's holes add up to several tensors
         with _writing(world, folder):
             if is_writer:
+                if manifest:
+                    manifest.write(staging.path)
                 staging.commit()
     finally:
         if is_writer:
             staging.discard()
+
+
+def _spare_the_original(module: Any, folder: Path) -> None:
+    config = module.config
+    source = config.name_or_path if isinstance(module, PreTrainedModel) else config.get("_name_or_path")
+    if source and holds_plain_weights(folder) and Path(source).resolve() == folder.resolve():
+        raise InputError(
+            f"{folder} holds the weights that this model was quantized from, which would be lost. Choose another."
+        )
 
 
 @contextmanager

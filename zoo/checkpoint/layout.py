@@ -102,9 +102,28 @@ def _trace(outline: Tensors, stored: Tensors) -> tuple[list[Unit], Tensors]:
     return units, {key: tensor for key, tensor in stored.items() if id(tensor) not in names}
 
 
-def _plan_model(model: PreTrainedModel, outline: Tensors, folder: Path) -> list[Unit]:
+def plan_quantized(module: Any, outline: Tensors, folder: Path) -> list[Unit]:
+    """Like `plan`. No library reads the result, so all stays as the model names and holds it."""
+    if wrapped := [name for name, part in module.named_modules() if hasattr(part, "base_layer")]:
+        raise UnsupportedError(
+            f"An adapter wraps {wrapped[0]}, and quantized files hold none. Save it with PEFT, and unload it."
+        )
+    if not isinstance(module, PreTrainedModel):
+        return plan(module, outline, folder)
+    tied = _tied_names(module)
+    outline = {name: tensor for name, tensor in outline.items() if name not in tied}
+    write_configs(module, outline, folder)
+    return [_renamed(name, name) for name in outline]
+
+
+def _tied_names(model: PreTrainedModel) -> set[str]:
+    """Those that get their weight from another as the model loads."""
     state, ties = model.state_dict(keep_vars=True), model.get_expanded_tied_weights_keys(all_submodels=True)
-    unsaved = compat.unsaved_names(model) | {name for name in ties if state.get(name) is state.get(ties[name])}
+    return {name for name in ties if state.get(name) is state.get(ties[name])}
+
+
+def _plan_model(model: PreTrainedModel, outline: Tensors, folder: Path) -> list[Unit]:
+    unsaved = compat.unsaved_names(model) | _tied_names(model)
     outline = {name: tensor for name, tensor in outline.items() if name not in unsaved}
     write_configs(model, outline, folder)
 

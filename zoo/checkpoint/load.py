@@ -1,7 +1,7 @@
 """Loads a model by hub name or from a folder, and refuses one whose weights are not all there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,24 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrained
 
 from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers, refuse_diffusers
 from zoo.checkpoint.files import has_rank_shards, refuse_missing, weight_files
+from zoo.checkpoint.quantized_files import MARK, holds_quantized
 from zoo.errors import LoadError, ZooError
 
 
 def load_model(
-    source: str | os.PathLike[str], dtype: torch.dtype | None, revision: str | None, trust_remote_code: bool
+    source: str | os.PathLike[str],
+    dtype: torch.dtype | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    shrink: Callable[[Any], None] | None = None,
 ) -> Any:
-    """A model of transformers or diffusers, or a pipeline."""
+    """A model of transformers or diffusers, or a pipeline. `shrink` gets each component before the next is loaded."""
     try:
         name, config, loader = find_model(source, revision, trust_remote_code)
     except FromDiffusersError as found:
         with loading(name := os.path.expanduser(source)):
-            return load_diffusers(name, found.is_pipeline, dtype, revision, trust_remote_code)
-    if has_rank_shards(name):  # which transformers cannot read
+            return load_diffusers(name, found.is_pipeline, dtype, revision, trust_remote_code, shrink)
+    if has_rank_shards(name) or holds_quantized(name, getattr(config, MARK, None)):  # transformers reads neither
         from zoo.checkpoint.sliced import open_model  # it imports this module
 
         model, stored = open_model(name, revision, trust_remote_code, dtype)

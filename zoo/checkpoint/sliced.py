@@ -1,9 +1,12 @@
 """Loads a model in two steps, so that it can be sharded in between and no rank ever holds all of it."""
 
 import os
+import statistics
 import threading
 import warnings
 from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +18,17 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.logging import tqdm
 
 from zoo import compat
+from zoo.checkpoint.coded import Coded, Coding, Rounded, give_codes
 from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers
 from zoo.checkpoint.files import find_file, find_weights, refuse_missing
 from zoo.checkpoint.load import find_model, load_model, loading
+from zoo.checkpoint.quantized_files import MARK, holds_quantized, read_quantized
 from zoo.checkpoint.rows import own_rows
 from zoo.checkpoint.stacked import with_stacks
 from zoo.checkpoint.stored import Stored
 from zoo.compat.seq2seq import untie_head
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
+from zoo.ops.quantized import Quantized
 from zoo.parallel.split import Split
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -34,6 +40,17 @@ class StoredWeights:
 
     name: str
     tensors: dict[str, Stored]
+    scheme: str | None = None  # of those that are quantized
+
+    def quantized(self, scheme: str, plan: Mapping[str, Coding]) -> "StoredWeights":
+        """Those in `plan` are then quantized as they are read."""
+        rounded = {name: Rounded.of(self.tensors[name], coding) for name, coding in plan.items()}
+        return StoredWeights(self.name, {**self.tensors, **rounded}, scheme)
+
+    def codes(self, model: nn.Module) -> dict[Tensor, Coded]:
+        """For the parameters that are still to get them."""
+        empty = ((weight, self.tensors.get(name)) for name, weight in model.named_parameters() if weight.is_meta)
+        return {weight: source for weight, source in empty if isinstance(source, Coded)}
 
     def read(self, name: str) -> Tensor:
         with loading(self.name):
@@ -48,7 +65,10 @@ class StoredWeights:
         progress: bool = False,
     ) -> None:
         """Gives the parameters memory on `device` and reads this rank's rows, or its part by `splits`."""
-        state = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+        with loading(self.name):
+            give_codes(model, self.codes(model), device, splits or {}, rank, progress)
+        entries = model.state_dict(keep_vars=True).items()
+        state = {id(tensor): (name, tensor) for name, tensor in entries if not isinstance(tensor, Quantized)}
         for name, tensor in state.values():
             if tensor.is_meta and (name not in self.tensors or self.tensors[name].shape != tensor.shape):
                 raise InputError(f"{name} was added or resized after {self.name} was opened. Do that after filling.")
@@ -58,7 +78,8 @@ class StoredWeights:
         for buffer in model.buffers():
             if buffer.is_cpu:  # under offload `device` is the CPU, and FSDP2 has put the buffers on the GPU
                 buffer.data = buffer.to(device)
-        nn.Module.to(model)  # moves nothing, but has FSDP2 pad and pin the new shards
+        if not self.scheme:
+            nn.Module.to(model)  # moves nothing, but has FSDP2 pad and pin the new shards
         with loading(self.name):
             wanted = [(name, tensor) for name, tensor in state.values() if name in self.tensors and tensor.numel()]
             for name, tensor in tqdm(wanted, desc="Loading weights") if progress else wanted:
@@ -73,10 +94,12 @@ def open_model(
 ) -> tuple[PreTrainedModel, StoredWeights]:
     """The model with parameters on the meta device, and its weights. UnsupportedError means: use `load_model`."""
     name, config, loader = find_model(source, revision, trust_remote_code)
-    if is_quantized(config):
+    if is_ours := holds_quantized(name, getattr(config, MARK, None)):
+        vars(config).pop(MARK, None)
+    elif is_quantized(config):
         raise _unsupported(name, "it is quantized")
     with loading(name):
-        stored = _read_headers(name, config, revision)
+        scheme, stored = read_quantized(name, revision) if is_ours else (None, _read_headers(name, config, revision))
         dtype = dtype or config.dtype or next((s.dtype for s in stored.values() if s.dtype in FLOATS), torch.float32)
         model = build_empty(loader, config, dtype, revision, trust_remote_code)
         for key, tensor in model.state_dict(keep_vars=True).items():
@@ -84,7 +107,32 @@ def open_model(
                 tensor.data = tensor.data.float()
         if model.can_generate():
             model.generation_config = read_generation_config(name, revision)
-        return model.eval(), StoredWeights(name, _match(name, model, with_stacks(model, stored)))
+        if is_ours:
+            return model.eval(), StoredWeights(name, _match_quantized(name, model, stored), scheme)
+        stored = with_stacks(model, stored)
+        untie_head(model, lambda a, b: a in stored and b in stored and not _are_equal(stored[a], stored[b]))
+        return model.eval(), StoredWeights(name, _match(name, model, stored, compat.loaded_names(model, stored)))
+
+
+def load_quantized_part(
+    cls: Any, name: str, config: dict[str, Any], dtype: torch.dtype | None, revision: str | None
+) -> nn.Module:
+    """A diffusers model, or a component of a pipeline."""
+    if issubclass(cls, PreTrainedModel):
+        return load_model(name, dtype, revision, False)
+    scheme, stored = read_quantized(name, revision)
+    with _parameters_on_meta():
+        model = cls.from_config({key: value for key, value in config.items() if key != MARK})
+    state, plain = model.state_dict(keep_vars=True), {k: t for k, t in stored.items() if not isinstance(t, Coded)}
+    refuse_missing(name, state.keys() - stored.keys())
+    _refuse_spare(name, stored, state.keys())
+    usual = dtype or statistics.mode(tensor.dtype for tensor in plain.values() if tensor.dtype in FLOATS)
+    for key, tensor in state.items():
+        _require_shape(key, stored[key], tensor)
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(plain[key].dtype if key in plain and not dtype else usual)
+    StoredWeights(name, stored, scheme).fill(model, torch.device("cpu"))
+    return model.eval()
 
 
 def open_or_load(
@@ -121,7 +169,8 @@ def _read_headers(name: str, config: Any, revision: str | None) -> dict[str, Sto
     return stored
 
 
-def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
     """Only parameters go to the meta device, each before it is initialized. Buffers are computed as usual."""
     thread = threading.get_ident()
 
@@ -131,6 +180,11 @@ def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | No
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
+        yield
+
+
+def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
+    with _parameters_on_meta():
         if issubclass(loader, PreTrainedModel):
             return compat.build_model(loader, config, dtype)
         is_remote = trust_remote_code and loader.__name__ in getattr(config, "auto_map", ())
@@ -149,19 +203,44 @@ def _are_equal(first: Stored, second: Stored) -> bool:
     return all(map(torch.equal, first.pieces(), second.pieces()))
 
 
-def _match(name: str, model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Stored]:
-    """The stored tensor for each name of the model. Tied names share one."""
-    untie_head(model, lambda a, b: a in stored and b in stored and not _are_equal(stored[a], stored[b]))
+def _require_shape(key: str, stored: Stored, tensor: Tensor) -> None:
+    if stored.shape != tensor.shape:
+        raise LoadError(
+            f"{key} has shape {stored.shape} in {stored.path}, but config.json implies "
+            f"{tuple(tensor.shape)}. Use the config.json that was saved with these weights."
+        )
+
+
+def _refuse_spare(name: str, stored: dict[str, Stored], used: Container[str]) -> None:
+    if spare := [key for key, tensor in stored.items() if isinstance(tensor, Coded) and key not in used]:
+        raise LoadError(
+            f"The config of {name} has no place for {spare[0]}. Use the config.json that was saved with these weights."
+        )
+
+
+def _match_quantized(name: str, model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """The files have the model's own names, but another release of transformers may have changed those."""
+    state = model.state_dict(keep_vars=True)
+    names = {key: key for key in stored} if stored.keys() <= state.keys() else compat.loaded_names(model, stored)
+    _refuse_spare(name, stored, names)
+    for tied, other in list(model.all_tied_weights_keys.items()):
+        if {tied, other} <= set(names.values()):  # a tied weight is stored once
+            path, _, own = tied.rpartition(".")
+            setattr(model.get_submodule(path), own, nn.Parameter(state[tied].detach().clone()))
+            del model.all_tied_weights_keys[tied]
+    return _match(name, model, stored, names)
+
+
+def _match(
+    name: str, model: PreTrainedModel, stored: dict[str, Stored], names: Mapping[str, str | None]
+) -> dict[str, Stored]:
+    """The stored tensor for each name of the model. Tied names share one. `names` has the model's for each key."""
     state = model.state_dict(keep_vars=True)
     sources: dict[int, list[Stored]] = defaultdict(list)
-    for key, target in compat.loaded_names(model, stored).items():
+    for key, target in names.items():
         if target is None:
             raise _unsupported(name, f"transformers converts {key} as it loads")
-        if stored[key].shape != state[target].shape:
-            raise LoadError(
-                f"{key} has shape {stored[key].shape} in {stored[key].path}, but config.json implies "
-                f"{tuple(state[target].shape)}. Use the config.json that was saved with these weights."
-            )
+        _require_shape(key, stored[key], state[target])
         sources[id(state[target])].append(stored[key])
     missing = [key for key, tensor in state.items() if id(tensor) not in sources]
     refuse_missing(name, (key for key in missing if not compat.may_be_missing(model, key)))

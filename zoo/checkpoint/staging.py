@@ -20,6 +20,7 @@ class Files:
     stem: str
     has_index: bool = False  # or all must be in one file
     replaced: tuple[str, ...] = ()  # others, which would be loaded with these
+    replaced_shards: str = ""  # a pattern for the shards of those
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -29,6 +30,11 @@ class Files:
     @property
     def index(self) -> str:
         return f"{self.single}.index.json"
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """What diffusers opens first, in its order."""
+        return self.index, self.single, f"{self.stem}.bin"
 
 
 # transformers would apply an earlier adapter on top of the new model.
@@ -85,7 +91,8 @@ class Staging:
 
     def _stale_files(self) -> list[Path]:
         """A model beside an adapter stays, as it may be its base."""
-        files, shard = self._files, re.compile(self._files.stem + r"-\d{5}-of-\d{5}\.safetensors")
+        files = self._files
+        shard = re.compile(files.stem + r"-\d{5}-of-\d{5}\.safetensors|" + files.replaced_shards)
         names = [files.index, files.single, *files.replaced, *filter(shard.fullmatch, os.listdir(self.folder))]
         return [self.folder / name for name in names]
 

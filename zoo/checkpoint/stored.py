@@ -40,6 +40,10 @@ class Stored:
         for first in range(start, stop, step):
             yield self.rows(first, min(first + step, stop), columns)
 
+    def sample(self) -> Tensor:
+        """Quick to read, and likely to differ in another model."""
+        return next(self.pieces(0, 1))
+
     def read(self) -> Tensor:
         self.copy_to(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))
         return whole
@@ -63,6 +67,14 @@ class Stored:
             target.zero_()
         else:
             self.copy_to(target)
+
+
+@dataclass(frozen=True)
+class InMemory(Stored):
+    tensor: Tensor
+
+    def rows(self, start: int, stop: int, columns: Span | None) -> Tensor:
+        return self.tensor[start:stop, *([slice(*columns)] if columns else [])]
 
 
 class BinFiles:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from zoo.cli.options import Quantize
 from zoo.convert import conversion
 from zoo.inference.api import parse_dtype
 
@@ -17,6 +18,7 @@ def convert(
     config: Annotated[str | None, typer.Option(help="A hub name or folder with the config and tokenizer.")] = None,
     tp: Annotated[int | None, typer.Option(min=2, help="Write one file for each of this many ranks.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model folder, with all it holds.")] = False,
+    quantize: Quantize = None,
 ) -> None:
-    """Turn weights into a Hugging Face safetensors folder, or into shards for tensor parallelism."""
-    print(conversion.convert(source, destination, parse_dtype(dtype), max_shard_size, config, tp, overwrite))
+    """Turn weights into a Hugging Face safetensors folder, a quantized folder, or shards for tensor parallelism."""
+    print(conversion.convert(source, destination, parse_dtype(dtype), max_shard_size, config, tp, overwrite, quantize))

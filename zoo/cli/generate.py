@@ -6,9 +6,19 @@ import typer
 from transformers import TextStreamer
 
 from zoo.checkpoint.load import find_model
-from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer, require_generation
+from zoo.cli.options import (
+    Device,
+    Dtype,
+    Model,
+    Quantize,
+    Revision,
+    TrustRemoteCode,
+    load_tokenizer,
+    require_generation,
+)
 from zoo.errors import DistributedError, InputError, ZooError
 from zoo.inference import init_inference
+from zoo.inject.quantizing import parse_scheme
 from zoo.parallel import join_world, launch
 from zoo.parallel.startup import find_place
 
@@ -26,6 +36,7 @@ def generate(
     chat: Annotated[bool, typer.Option(help="Apply the tokenizer's chat template, if it has one.")] = True,
     system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     revision: Revision = None,
     trust_remote_code: TrustRemoteCode = False,
@@ -39,12 +50,13 @@ def generate(
     if repetition_penalty is not None:
         options["repetition_penalty"] = repetition_penalty
     source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    parse_scheme(quantize)  # before any rank starts
     find_model(model, **source)  # refuses a diffusion model before it is loaded
     place = find_place() if tp > 1 else None
     text = (sys.stdin.read() if place is None or place.rank == 0 else "") if prompt == "-" else prompt
 
     def answer() -> None:
-        loaded = init_inference(model, dtype=dtype, device=device, tp_size=tp, **source)
+        loaded = init_inference(model, dtype=dtype, device=device, tp_size=tp, quantize=quantize, **source)
         require_generation(loaded, model)
         tokenizer, world = load_tokenizer(model, source), join_world(loaded.device) if tp > 1 else None
         inputs = _encode(tokenizer, world.gather(text)[0] if world else text, chat, system)

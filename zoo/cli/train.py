@@ -15,8 +15,9 @@ from typer import Option
 
 import zoo
 from zoo.checkpoint.load import find_model, load_model
+from zoo.checkpoint.quantized_files import MARK, holds_quantized
 from zoo.cli.options import Device, Dtype, Model, Revision, TrustRemoteCode, load_tokenizer
-from zoo.errors import CheckpointError, InputError
+from zoo.errors import CheckpointError, InputError, UnsupportedError
 from zoo.parallel.world import World, join_world
 from zoo.training.checkpoints.folder import survey
 from zoo.training.config import read_settings
@@ -202,7 +203,9 @@ def _configured_batch_size(config: Path | None, options: dict[str, Any], ranks: 
 
 
 def _language_model_config(model: str, source: dict[str, Any]) -> Any:
-    _, config, loader = find_model(model, **source)
+    name, config, loader = find_model(model, **source)
+    if holds_quantized(name, getattr(config, MARK, None)):
+        raise UnsupportedError(f"{model} is quantized, and cannot be trained. Train the original.")
     is_causal = loader is transformers.AutoModelForCausalLM or issubclass(loader, transformers.GenerationMixin)
     if not is_causal or config.is_encoder_decoder:
         raise InputError(f"{model} loads as {loader.__name__}. Pass a causal language model.")

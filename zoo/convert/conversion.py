@@ -16,16 +16,19 @@ from zoo.checkpoint import layout
 from zoo.checkpoint.export import parse_size
 from zoo.checkpoint.files import find_file
 from zoo.checkpoint.load import loading, model_class
+from zoo.checkpoint.quantized_files import Manifest
 from zoo.checkpoint.rank_shards import rank_file, write_manifest
 from zoo.checkpoint.sliced import build_empty, is_quantized
 from zoo.checkpoint.stacked import find_stacks
 from zoo.convert.destination import check_destination, staged
-from zoo.convert.detect import Found, detect
+from zoo.convert.detect import Found, detect, quantized_source
 from zoo.convert.match import match
+from zoo.convert.quantizing import choose_codings, write_quantized
 from zoo.convert.source import Source
 from zoo.convert.writer import Entry, Writer, write_shards
 from zoo.errors import InputError, UnsupportedError
 from zoo.inference.tensor_parallel import choose_plan, goes_by_blocks
+from zoo.inject.quantizing import parse_scheme
 from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel.split import Split
 
@@ -45,19 +48,23 @@ def convert(
     config: str | None = None,
     tp: int | None = None,
     overwrite: bool = False,
+    quantize: str | None = None,
 ) -> str:
     """Returns a line that says what was done."""
     name, folder = os.path.expanduser(source), Path(destination).expanduser().resolve()
     if tp and max_shard_size:
         raise InputError("--tp writes one file for each rank. Leave --max-shard-size out.")
+    if (scheme := parse_scheme(quantize)) and tp:
+        raise InputError("Each rank reads only its part of a quantized folder, at any tp_size. Leave --tp out.")
     limit = parse_size("2GB" if max_shard_size is None else max_shard_size)
     check_destination(folder, Path(name), overwrite)
     found = detect(name, config)
     model = _empty_model(name, found)
-    if tp:
+    if tp or scheme:
         _stack_experts(model, found.source)
     keys, copied = match(model, found.source, found.is_model)
     splits = _splits(model, tp, keys) if tp else {}
+    codings, manifest = (choose_codings(model, scheme, keys), Manifest(scheme)) if scheme else ({}, None)
     state, shapes = model.state_dict(), dict(found.source.shapes)
     outline = {entry: state[entry].to("meta") for entry in keys}
 
@@ -78,19 +85,24 @@ def convert(
 
     written: dict[str, Tensor] = {}
     with staged(folder, overwrite) as new:
-        units = layout.plan(model, outline, new)
+        units = (layout.plan_quantized if scheme else layout.plan)(model, outline, new)
         if tp:  # a rank's part is cut from the weight as the model holds it
             units = [layout.Unit([entry], dict) for unit in units for entry in unit.names]
-        units += [layout.Unit([key], dict) for key in copied]
+        units += [layout.Unit([key], dict) for key in copied if not scheme]  # only zoo reads quantized files
         empty = {key: torch.empty(shapes[key], device="meta") for key in copied} | outline
         shapes = {key: tuple(t.shape) for u in units for key, t in u.convert({n: empty[n] for n in u.names}).items()}
         if tp:
             _write_ranks(new, entries(units), shapes, {key: splits[key] for key in shapes if key in splits}, tp)
+            size = sum(tensor.nbytes for tensor in written.values())
+        elif manifest:
+            size = write_quantized(new, entries(units), shapes, limit, codings, manifest)
         else:
-            write_shards(new, entries(units), shapes, limit)
+            size = write_shards(new, entries(units), shapes, limit)
         layout.write_configs(model, written, new)  # again, now that the types are known
+        if manifest:
+            manifest.write(new)
         has_tokenizer = _copy_companions(found.home, new)
-    size, form = sum(tensor.nbytes for tensor in written.values()), f"shards for {tp} ranks" if tp else "safetensors"
+    form = scheme or (f"shards for {tp} ranks" if tp else "safetensors")
     return (
         f"Converted {found.source.kind} to {form} in {destination}: {type(model).__name__}, {len(written)} tensors, "
         f"{size / 1e6:,.1f} MB, {'with its' if has_tokenizer else 'found no'} tokenizer."
@@ -100,7 +112,7 @@ def convert(
 def _empty_model(name: str, found: Found) -> Any:
     config = found.source.config
     if is_quantized(config):
-        raise UnsupportedError(f"{name} is quantized, and zoo converts only plain weights. Convert the original.")
+        raise quantized_source(name)
     with loading(name), torch.device("meta"):
         model = build_empty(model_class(config, False), config, torch.float32, None, False)
     if found.generation_config is not None and model.can_generate():

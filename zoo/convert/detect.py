@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from zoo.checkpoint import quantized_files
 from zoo.checkpoint.files import find_file, find_weights, has_rank_shards
 from zoo.checkpoint.load import find_model, loading
 from zoo.checkpoint.sliced import read_generation_config
@@ -58,6 +59,10 @@ def detect(name: str, config_name: str | None) -> Found:
         return Found(source, home, read_generation_config(home, None), found.is_model and not config_name)
 
 
+def quantized_source(name: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} is quantized, and zoo converts only plain weights. Convert the original.")
+
+
 def _open(name: str, config: Any) -> Found:
     path = Path(name)
     if not path.exists() and (path.is_absolute() or name.startswith(".")):
@@ -66,6 +71,8 @@ def _open(name: str, config: Any) -> Found:
         raise UnsupportedError(f"{name} holds a PEFT adapter. Merge it with merge_and_unload, and convert the result.")
     if not path.is_file() and (stored := find_weights(name, None)):
         return Found(_of_files(stored, has_rank_shards(name)), is_model=True)
+    if not path.is_file() and find_file(name, quantized_files.MANIFEST, None):
+        raise quantized_source(name)
     if not path.exists():
         raise LoadError(f"{name} is no folder, and no model with weights was found on the hub. Check the name.")
     if is_checkpoint(path) or survey(path):

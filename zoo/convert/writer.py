@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.checkpoint.staging import name_shards
+from zoo.checkpoint.staging import TRANSFORMERS, Files, name_shards
 from zoo.errors import InputError
 from zoo.training.checkpoints.tensor_file import DTYPE_NAMES, chunks, raw
 
@@ -47,13 +47,15 @@ class Writer:
         with self.path.open("ab") as file:
             for chunk in chunks(tensor.detach()):
                 cast = torch.empty(chunk.shape, dtype=dtype, device="cpu").copy_(chunk)
-                if dtype != chunk.dtype and not cast.isfinite().all():
-                    _refuse_overflow(key, chunk, cast)
+                refuse_overflow(key, chunk, cast)
                 self._end += file.write(raw(cast))
         self._header[key] = {"dtype": DTYPE_NAMES[dtype], "shape": tensor.shape, "data_offsets": [start, self._end]}
 
 
-def write_shards(folder: Path, entries: Iterable[Entry], shapes: dict[str, tuple[int, ...]], limit: int) -> None:
+def write_shards(
+    folder: Path, entries: Iterable[Entry], shapes: dict[str, tuple[int, ...]], limit: int, files: Files = TRANSFORMERS
+) -> int:
+    """Returns the bytes of all tensors."""
     writers = [Writer(folder / "0", shapes)]
     for key, tensor, dtype in entries:
         if writers[-1].keys and writers[-1].nbytes + tensor.numel() * dtype.itemsize > limit:
@@ -62,10 +64,14 @@ def write_shards(folder: Path, entries: Iterable[Entry], shapes: dict[str, tuple
         writers[-1].add(key, tensor, dtype)
         del tensor  # before the next is read
     writers[-1].finish()
-    name_shards(folder, [writer.keys for writer in writers], sum(writer.nbytes for writer in writers))
+    size = sum(writer.nbytes for writer in writers)
+    name_shards(folder, [writer.keys for writer in writers], size, files)
+    return size
 
 
-def _refuse_overflow(key: str, values: Tensor, cast: Tensor) -> None:
+def refuse_overflow(key: str, values: Tensor, cast: Tensor) -> None:
+    if cast.dtype == values.dtype or cast.isfinite().all():
+        return
     if (lost := values[values.double().isfinite() & ~cast.isfinite()]).numel():
         raise InputError(
             f"{key} holds {lost[0].item():g}, which overflows {cast.dtype}. Pass a wider --dtype, or none."

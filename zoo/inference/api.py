@@ -11,11 +11,13 @@ from transformers import GenerationMixin
 
 from zoo import compat, ops
 from zoo.checkpoint import load_model
+from zoo.compat import assisted
 from zoo.errors import ArgumentError, InputError, UnsupportedError, unknown_keyword
 from zoo.inference import nested
 from zoo.inference.forward import checked_forward, fused_forward, unbinding_apply
-from zoo.inference.generate import checked_generate, fused_sample
+from zoo.inference.generate import checked_generate, fused_assisted, fused_sample
 from zoo.inference.head import fused_head
+from zoo.inference.quantized_io import load_quantized, override_saving
 from zoo.inference.seq2seq import decoder_forward
 from zoo.inference.tensor_parallel import split_model
 from zoo.inject.install import inject, require_unsharded
@@ -58,7 +60,8 @@ def init_inference(
         device: By default the GPU that the model is on, else this rank's GPU, else the CPU.
         tp_size: The ranks that share one copy of the model or pipeline. All ranks of the job make this call.
         tp_plan: How to split a model that has no policy, in transformers' form. By default its config's.
-        quantize, offload: Reserved. Any value but the default is refused.
+        quantize: "int8" or "int4": how the weights are stored. A name or folder is quantized as it loads.
+        offload: Reserved. Any value but the default is refused.
         graph: Record a decode step once, and replay it. On a GPU, also each call of a diffusion model or text encoder.
         verify: Probe the fused blocks against the original ones, and keep the original if they differ.
         strict: Raise instead of leaving something unfused.
@@ -68,28 +71,31 @@ def init_inference(
         raise unknown_keyword("init_inference", name, inspect.signature(init_inference).parameters)
     if offload:
         raise UnsupportedError("This version of zoo does not implement offload. Leave it at its default.")
-    if (quantize := parse_scheme(quantize)) and tp_size != 1:
-        raise UnsupportedError("This version of zoo does not implement quantize with tp_size. Leave one out.")
     if tp_size != 1:
         world = choose_world(device, model)
         with world.together():
-            dtype = parse_dtype(dtype)
+            dtype, quantize = parse_dtype(dtype), parse_scheme(quantize)
             _check_arguments(model, revision, tp_size, tp_plan)
         options: dict[str, Any] = {
             "dtype": dtype,
             "tp_size": tp_size,
             "tp_plan": tp_plan,
+            "quantize": quantize,
             "graph": graph,
             "verify": verify,
         }
         options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
         fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
         return split_model(model, world, options, functools.partial(fuse, allows_unknown=not strict))
-    dtype, device = parse_dtype(dtype), choose_device(device, model)
+    dtype, device, quantize = parse_dtype(dtype), choose_device(device, model), parse_scheme(quantize)
     _check_arguments(model, revision, tp_size, tp_plan)
-    if not parts_of(model):
+    if quantize and not parts_of(model):
+        model, is_done = load_quantized(model, quantize, dtype, device, revision, trust_remote_code)
+        dtype, quantize = (None, None) if is_done else (dtype, quantize)
+    elif not parts_of(model):
         model, dtype = load_model(model, dtype, revision, trust_remote_code), None
     inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict, quantize=quantize)
+    override_saving(model)
     return model
 
 
@@ -156,7 +162,7 @@ def _overrides(match: Match) -> dict[nn.Module, tuple[Override, ...]]:
     if not match.nested and has_method_from(root, "forward"):
         on_root.append(("forward", checked_forward))
     if isinstance(root, GenerationMixin):
-        on_root.append((compat.SAMPLE_METHOD, fused_sample))
+        on_root += [(compat.SAMPLE_METHOD, fused_sample), (assisted.LOOP_METHOD, fused_assisted)]
         if has_method_from(root, "generate"):
             on_root.append(("generate", checked_generate))
     fused: Override = ("forward", decoder_forward if issubclass(match.policy, Seq2SeqPolicy) else fused_forward)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zoo import checkpoint, compat, ops
 from zoo.errors import UnsupportedError, unknown_keyword
+from zoo.inject.quantizing import scheme_of
 from zoo.inject.swap import Override
 from zoo.inject.watch import find_obstacle
 from zoo.parallel import join_world
@@ -123,9 +124,8 @@ def gathering_save(
     for name in others.keys() - {"safe_serialization"}:
         raise unknown_keyword("save_pretrained", name, ["max_shard_size"])
     with _call(model, "save_pretrained"):
-        checkpoint.save_pretrained(
-            model, save_directory, join_world(next(model.parameters()).device), {}, max_shard_size
-        )
+        world = join_world(next(model.parameters()).device)
+        checkpoint.save_pretrained(model, save_directory, world, {}, max_shard_size, scheme_of(model))
 
 
 def refused_resize(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

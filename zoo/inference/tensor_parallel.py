@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,17 +12,21 @@ from transformers import PreTrainedModel
 
 from zoo import compat, ops
 from zoo.checkpoint import StoredWeights, open_or_load
+from zoo.checkpoint.coded import Coded, give_codes
+from zoo.checkpoint.load import loading
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.inference import denoising, lockstep
 from zoo.inference.block_split import plan_blocks, splittable
+from zoo.inference.quantized_io import find_codes, override_saving
 from zoo.inference.seq2seq_split import add_seq2seq, forgo_graphs, keep_local, seq2seq_chains
 from zoo.inject.blocks.plan import place_blocks
 from zoo.inject.blocks.state import FUSION, fusion_of
-from zoo.inject.install import RECORD, revert
+from zoo.inject.install import RECORD, uninject
 from zoo.inject.match import find_matches, join, parts_of
 from zoo.inject.placement import allocate
 from zoo.inject.swap import extend
 from zoo.inject.undo import undone_on_error
+from zoo.ops.quantized import Quantized, memory_of
 from zoo.parallel import World
 from zoo.parallel.layers import Part, attach, part_of
 from zoo.parallel.teams import join_team
@@ -44,6 +48,8 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
     with world.together():
         if isinstance(model, (str, os.PathLike)):
             model, stored = open_or_load(model, options["revision"], options["trust_remote_code"])
+        if stored and options["dtype"]:
+            _cast_empty(model, options["dtype"])
         described = _describe(model, stored)
     world.require_same(described)
     if goes_by_blocks(model, options["tp_plan"]):
@@ -54,7 +60,8 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
             _make_plain(model)
             plan, is_fused = choose_plan(model, options["tp_plan"], team.size)
             chains = seq2seq_chains(model) if is_fused else []
-            _take_parts(model, plan, team, stored, options["dtype"], world)
+            _take_codes(model, find_codes(model, stored, options["quantize"]), plan, team, stored, world)
+            _take_parts(model, plan, team, stored, world)
             keep_local(chains)
         with world.together(), team.call("init_inference", str), warnings.catch_warnings():
             if not is_fused and (world.rank or options["tp_plan"]):
@@ -70,6 +77,7 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
                 ) from error
             _keep_features_local(model, plan, world.device)
             forgo_graphs(model)
+        override_saving(model)
         vars(model)[lockstep.TEAM] = team
         extend(model, lockstep.overrides_for(model))
     return model
@@ -97,6 +105,8 @@ def _split_blocks(
     names = {id(parameter): name for name, parameter in model.named_parameters()} if stored else {}
 
     def read(weight: Tensor) -> Tensor:
+        if weight in codes:
+            return codes[weight].read()
         return stored.read(names[id(weight)]).to(dtype or weight.dtype) if stored else weight.detach()
 
     dtype = options["dtype"]
@@ -107,19 +117,20 @@ def _split_blocks(
             if options["tp_plan"] is not None:
                 raise InputError("zoo splits this model's attention and feed-forward layers. Leave tp_plan out.")
             _make_plain(model)
-            splits = plan_blocks(model, team.size)
+            splits, codes = plan_blocks(model, team.size), find_codes(model, stored, options["quantize"])
             checks = [(split, split.results(world.device, read)) for split in splits if options["verify"]]
         # A hook or a processor keeps a layer whole.
         world.require_same(
             {f"the split layers of {x.path or 'the model'}": sorted(x.plan.parameters(x.model)) for x in splits}
         )
         with world.together():
+            plan = ShardPlan(team.size, {layer: how for x in splits for layer, how in x.plan.layers.items()})
+            _take_codes(model, codes, plan, team, stored, world)
             if stored:
-                plan = ShardPlan(team.size, {layer: how for x in splits for layer, how in x.plan.layers.items()})
-                _take_parts(model, plan, team, stored, dtype, world, is_local=True)
+                _take_parts(model, plan, team, stored, world, is_local=True)
             for split in splits:
                 if not stored:
-                    _take_parts(split.model, split.plan, team, None, None, world, is_local=True)
+                    _take_parts(split.model, split.plan, team, None, world, is_local=True)
                 for chain in split.chains:
                     chain.shrink()
         with world.together(), team.call("init_inference", str):
@@ -133,6 +144,7 @@ def _split_blocks(
         fusion.team = team
         for layer_part in filter(None, map(part_of, split.plan.layers)):
             layer_part.backend_on = fusion.backend_on
+    override_saving(model)
     denoising.keep_in_step(model, splits, team)
     for part in parts_of(model).values():  # only now does nothing else hold the old weights
         if any(map(fusion_of, part.modules())):
@@ -150,14 +162,22 @@ def _inject_or_refuse(model: Any, inject: Callable[..., None], dtype: torch.dtyp
         warnings.warn(warning.message, stacklevel=5)
 
 
+def _cast_empty(model: Any, dtype: torch.dtype) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not compat.stays_float32(model, name, dtype):
+            parameter.data = parameter.data.to(dtype)
+    model.config.dtype = dtype
+
+
 def _make_plain(model: Any) -> None:
     if any(RECORD in vars(module) for part in parts_of(model).values() for module in part.modules()):
-        revert(model)
+        for part in parts_of(model).values():
+            uninject(part)
 
 
 def _describe(model: Any, stored: StoredWeights | None) -> dict[str, Any]:
     def sample(name: str, parameter: Tensor) -> Tensor:
-        rows = next(stored.tensors[name].pieces(0, 1)) if stored and parameter.is_meta else parameter.detach()
+        rows = stored.tensors[name].sample() if stored and parameter.is_meta else memory_of(parameter).detach()
         return torch.atleast_1d(rows)[:1]
 
     described: dict[str, Any] = {
@@ -200,24 +220,36 @@ def choose_plan(model: nn.Module, styles: dict[str, str] | None, size: int) -> t
     return plan, True
 
 
+def _take_codes(
+    model: Any,
+    codes: dict[Tensor, Coded],
+    plan: ShardPlan,
+    team: ops.Team,
+    stored: StoredWeights | None,
+    world: World,
+) -> None:
+    """This rank's part of each weight in `codes`, in the groups of the whole matrix."""
+    for part in parts_of(model).values() if codes else ():
+        with loading(stored.name) if stored else nullcontext():
+            give_codes(part, codes, world.device, plan.parameters(part), team.rank, bool(stored) and world.rank == 0)
+
+
 def _take_parts(
     model: nn.Module,
     plan: ShardPlan,
     team: ops.Team,
     stored: StoredWeights | None,
-    dtype: torch.dtype | None,
     world: World,
     is_local: bool = False,
 ) -> None:
     splits = plan.parameters(model)
     for name, parameter in model.named_parameters():
-        data = splits[name].take(parameter.data, team.rank) if name in splits else parameter.data
-        casts = stored and dtype and data.is_floating_point() and not compat.stays_float32(model, name, dtype)
-        parameter.grad, parameter.data = None, data.to(dtype) if casts else data
+        if not isinstance(parameter, Quantized):
+            parameter.grad = None
+            parameter.data = splits[name].take(parameter.data, team.rank) if name in splits else parameter.data
     if stored is not None:
         allocate(model, world.device)
         stored.fill(model, world.device, splits, team.rank, progress=world.rank == 0)
-        model.config.dtype = dtype or model.config.dtype
     for layer, (role, split) in plan.layers.items():
         attach(layer, Part(team, role, split, is_local))
 
