@@ -90,7 +90,8 @@ def test_bad_operands_never_reach_a_kernel(isa):
 
 
 def test_lazy_logits_pass_for_the_real_ones():
-    x, weight = torch.randn(2, 3, 8, requires_grad=True), torch.randn(5, 8, requires_grad=True)
+    # Sums of sixteenths are exact in whichever order this processor's library takes them.
+    x, weight = ((torch.randint(-8, 9, shape) / 16).requires_grad_() for shape in ((2, 3, 8), (5, 8)))
     expected = x @ weight.t()
 
     def lazy():
