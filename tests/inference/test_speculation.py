@@ -1,10 +1,12 @@
 """Prompt lookup and assistants on zoo's own loop, against plain decoding in transformers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,8 +18,11 @@ from tests.models import FAMILIES, VOCAB, assert_close, assert_fused, assert_sam
 from tests.speculation import LOOKUP, check_drafts, near_copy, own_loop_only, run, trusting
 from zoo import compat
 from zoo.errors import InputError, OutOfRangeError
+from zoo.inference.speculation import SpeculativeLoop
+from zoo.inference.speculation.assistant import Assistant
 from zoo.inference.speculation.drafts import Prices
 from zoo.inference.speculation.lookup import Lookup
+from zoo.inference.speculation.rejection import draw, keep_or_replace
 from zoo.inject.injection import injection_of
 
 
@@ -59,8 +64,8 @@ def test_windows_and_experts(case):
 @pytest.mark.parametrize("case", conformance.CASES)
 def test_every_architecture(case):
     plain = conformance.build(case).requires_grad_(False)
-    if not (plain.can_generate() and conformance.is_causal(plain)) or case == "phi3-longrope":
-        pytest.skip("stays with transformers' loop")
+    if not conformance.is_causal(plain) or case == "phi3-longrope":
+        pytest.skip("no decoder alone, or one that starts its cache over")
     check_drafts(plain, fuse(plain), input_ids=prompt(1, 7))
 
 
@@ -176,35 +181,58 @@ def test_a_streamer_gets_each_steps_tokens_as_from_transformers(llama):
 
 def test_sampling_gives_the_plain_loops_tokens_for_a_seed(llama, drafting):
     (_, model, _), options = llama, {"input_ids": prompt(1, 6), "max_new_tokens": 60, **SAMPLING, "temperature": 0.5}
+    options["top_k"] = 30 if drafting is LOOKUP else 0  # or an assistant would draw its guesses
     torch.manual_seed(7)
     found, steps = run(model, **options, **drafting)
     assert found.sequences.tolist() == seeded(model, **options).tolist()
     assert max(steps) > 1
 
 
-def test_sampled_tokens_follow_the_models_distribution():
-    """A rule that favoured the draft, or drew again after a miss, would shift the second and third token."""
-    vocab, draws = 3, 300
-    plain, model = pair(vocab_size=vocab, num_hidden_layers=1)
-    ids, options = torch.tensor([[1, 1, 2, 2, 1, 0, 0, 2, 0, 1]]), {"do_sample": True, "temperature": 3.0}
-    answers = torch.cartesian_prod(*[torch.arange(vocab)] * 4)
-    logits = plain(torch.cat([ids.expand(len(answers), -1), answers], 1)).logits[:, -5:-1]
-    chances = (logits / 3).softmax(-1).gather(2, answers[..., None]).prod(1).view(3, 9, 3).sum((0, 2))
+@pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+def test_sampled_tokens_follow_the_models_distribution(drafter):
+    """Each token, placed within its own distribution with the drafter's favourites first, must be uniform.
 
-    counts, accepted = torch.zeros(9), 0
+    A rule that favours the draft, or draws from the whole distribution after a miss, crowds the low end.
+    """
+    (plain, model), other = pair(vocab_size=4, num_hidden_layers=1), tiny("gpt2", vocab_size=4, n_layer=1)
+    ids, options = torch.tensor([[1, 2, 3]]), {"do_sample": True, "temperature": 2.0, "top_k": 3}
+    drafting = LOOKUP if drafter == "lookup" else {"assistant_model": fuse(other)}
+    with trusting(), mock.patch.object(SpeculativeLoop, "_accept", spy_on_guesses(guesses := [])):
+        found, steps = run(model, input_ids=ids, max_new_tokens=500, **options, **drafting)
+    tokens, guesses = found.sequences[0, 3:, None], torch.tensor(guesses)[:, None]
+    p, q = (hf.TopKLogitsWarper(3)(None, m(found.sequences).logits[0, 2:-1] / 2).softmax(-1) for m in (plain, other))
+    favoured = F.one_hot(guesses[:, 0], 4) if drafter == "lookup" else q - p
+    favoured = favoured + 1e-5 * torch.arange(4)  # no ties
+    below = (p * (favoured > favoured.gather(1, tokens))).sum(1)
+    places = (below + torch.rand(500) * p.gather(1, tokens)[:, 0]).sort().values
+    assert (places - torch.linspace(0, 1, 500)).abs().max() < 1.95 / 500**0.5  # Kolmogorov-Smirnov, at 0.1%
+    assert p.gather(1, tokens).min() > 0 and 150 < len(steps) < 420
+
+
+def spy_on_guesses(guesses, accept=SpeculativeLoop._accept):
+    def spy(loop, *pick):
+        guesses.append((loop._drafter.draft(1, 2) or [0])[0] if isinstance(loop._drafter, Lookup) else 0)
+        return accept(loop, *pick)
+
+    return spy
+
+
+def test_the_rejection_rule_gives_the_models_chances():
+    q, p, draws = {0: 0.6, 1: 0.3, 2: 0.1}, {1: 0.2, 2: 0.3, 3: 0.5}, 3000
+    counts = torch.tensor([keep_or_replace(draw(q), q, p) for _ in range(draws)]).bincount()
+    assert counts[0] == 0 and (counts[1:] / draws - torch.tensor([*p.values()])).abs().max() < 0.03
+
+
+def test_an_assistant_that_equals_the_model_is_always_right_when_sampling(llama):
+    (_, model, _), options = llama, {"input_ids": prompt(1, 6), "max_new_tokens": 33, **SAMPLING}
     with trusting():
-        for draw in range(draws):
-            drafting = {"assistant_model": model} if draw % 2 else LOOKUP
-            found, steps = run(model, input_ids=ids, attention_mask=ids >= 0, max_new_tokens=4, **options, **drafting)
-            counts[found.sequences[0, -3] * vocab + found.sequences[0, -2]] += 1
-            accepted += steps[1] > 1
-    assert draws / 4 < accepted < draws * 3 / 4
-    assert ((counts - draws * chances) ** 2 / (draws * chances)).sum() < 26.1  # chi-squared: 8 degrees, 0.1%
+        found, steps = run(model, assistant_model=model, eos_token_id=5, min_new_tokens=33, **options)
+    assert steps == [1, 8, 8, 8, 8] and 5 not in found.sequences[0, 6:]
 
 
 def test_a_poor_assistant_is_soon_left_alone(llama, monkeypatch):
-    (plain, model, _), poor, drafts, fit = llama, fuse(tiny("gpt2")), [], Prices.fit
-    monkeypatch.setattr(Prices, "fit", lambda *args: drafts.append(args) or fit(*args))
+    (plain, model, _), poor, drafts, make = llama, fuse(tiny("gpt2")), [], Assistant._make_guesses
+    monkeypatch.setattr(Assistant, "_make_guesses", lambda *args: drafts.append(args) or make(*args))
     found, _ = run(model, input_ids=(ids := prompt(1, 6)), max_new_tokens=100, assistant_model=poor)
     assert torch.equal(found.sequences, plain.generate(ids, max_new_tokens=100))
     assert 3 < len(drafts) < 15
@@ -287,11 +315,13 @@ def check_ranks():
     model, helper = (fuse(each, tp_size=2) for each in (plain, near_copy(plain)))
     assert_same_tokens(plain, model, ids, max_new_tokens=30)
     check_drafts(model, model, assistant=helper, input_ids=ids)
-    check_drafts(model, model, assistant=fuse(near_copy(plain, seed=dist.get_rank())), input_ids=ids)
+    own = fuse(near_copy(plain, seed=dist.get_rank()))
+    check_drafts(model, model, assistant=own, input_ids=ids)
     assert_fused(model)
     assert zoo.report(model).tp_size == 2
     torch.manual_seed(dist.get_rank())
-    return run(model, input_ids=ids, max_new_tokens=30, assistant_model=helper, **SAMPLING)[0].sequences.tolist()
+    options = {"input_ids": ids, "max_new_tokens": 30, **SAMPLING}
+    return [run(model, assistant_model=each, **options)[0].sequences.tolist() for each in (helper, own)]
 
 
 def test_ranks_take_the_same_decisions_even_if_their_assistants_differ(ranks):

@@ -1,8 +1,10 @@
 """A smaller injected model that drafts on its own recorded steps."""
 
+import operator
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,11 +20,12 @@ from zoo.inference.rules import Rules
 from zoo.inference.seq2seq import memory_behind
 from zoo.inference.speculation.cursor import Cursor
 from zoo.inference.speculation.drafts import Drafter, Odds, Prices, weight_bits
+from zoo.inference.speculation.rejection import Distribution, distribution, draw
 from zoo.inference.step import Continuation
 from zoo.inject.injection import Binding
 from zoo.inject.install import backbone_of
 
-PRIORS = (0.4, 0.65, 0.85, 0.95)  # that a guess is right, by the quarter in which its own probability lies
+PRIORS = (0.4, 0.65, 0.85, 0.95)  # that a guess is right, by the quarter in which its confidence lies
 PRIOR = 0.8  # that one is right before it is made
 RECOVERY = 1 / 64  # how fast an idle assistant regains trust, as only a draft shows whether it has got better
 MAX_PRICE = 0.5  # of an assistant's step. Size is a rough guide, and the user has asked for this one
@@ -36,13 +39,24 @@ class Helper:
     model: Any
     binding: Binding
     head: ops.Linear
-    least_confidence: float  # a draft ends with a token that is less likely than this
+    least_confidence: float  # a draft ends with a guess that has less
     source: Tensor | None  # ids for its encoder
     source_mask: Tensor | None
 
 
+@dataclass(frozen=True)
+class Guess:
+    token: int
+    confidence: float  # the probability of the assistant's best token
+    drawn_from: Distribution | None
+
+    @property
+    def grade(self) -> int:
+        return min(int(self.confidence * len(PRIORS)), len(PRIORS) - 1)
+
+
 class Assistant(Drafter):
-    """Guesses its most likely token, also where the model samples."""
+    """Draws its guesses where the rejection rule can judge them, and otherwise takes its best token."""
 
     def __init__(
         self, helper: Helper, tokens: list[int], target: Stack, prices: Prices, rules: Rules, loans: ExitStack
@@ -52,23 +66,29 @@ class Assistant(Drafter):
         self._rules = replace(rules, settings=replace(rules.settings, greedy=True), unpenalized=0)
         self._price = min(_size(stack) / _size(target), MAX_PRICE) + prices.token  # to make a guess and check it
         self._team = target.team if stack.team is None else None  # ranks that each run a copy, which may round apart
+        self._draws = not rules.settings.greedy and rules.settings.top_k > 0 and self._team is None
         self._odds, self._trust = Odds(PRIORS), Odds([PRIOR])
-        self._guesses: deque[tuple[int, int]] = deque()  # tokens and grades, not yet compared
+        self._guesses: deque[Guess] = deque()  # for the next tokens
         self._cursor: Cursor | None = None
         self._right = 0  # how many tokens in the cache are the sequence's
         with torch.inference_mode(False):
             picked = torch.zeros(1, dtype=torch.int64, device=stack.layout.device)
             self._state = ops.SampleState(picked, stack.vocab_of(helper.head))
 
+    @property
+    def proposal(self) -> tuple[int, Distribution] | None:
+        guess = self._guesses[0] if self._guesses else None
+        return (guess.token, guess.drawn_from) if guess and guess.drawn_from else None
+
     def add(self, token: int) -> None:
         self._tokens.append(token)
         if not self._guesses:
             self._trust.rates[0] += RECOVERY * (1 - self._trust.rates[0])
             return
-        guess, grade = self._guesses.popleft()
-        self._odds.note(grade, guess == token)
-        self._trust.note(0, guess == token)
-        if guess != token:
+        guess = self._guesses.popleft()
+        self._odds.note(guess.grade, guess.token == token)
+        self._trust.note(0, guess.token == token)
+        if guess.token != token:
             self._guesses.clear()
         elif self._guesses:  # the last guess was never fed
             self._right += 1
@@ -76,33 +96,41 @@ class Assistant(Drafter):
     def draft(self, wanted: int, room: int) -> list[int]:
         table = self._helper.binding.stack.embedding.position_limit
         count = min(wanted, room - 1, self._prices.most_tokens, table - len(self._tokens) + 1)
-        chances = self._guess(count) if count > 0 and self._trust.rates[0] > self._price else []
-        draft = self._prices.fit([guess for guess, _ in self._guesses], chances, room) if chances else []
+        # Guesses that a step left out are kept. What it left out depends on them, so dropping them would bias sampling.
+        if not self._guesses and count > 0 and self._trust.rates[0] > self._price:
+            self._make_guesses(count)
+        draft = self._prices.fit([guess.token for guess in self._guesses], self._chances(), room)
         if self._team is None or not self._prices.most_tokens:
             return draft
         mine = [] if self._team.rank else draft
         agreed = self._team.largest(*mine, *[-1] * (self._prices.most_tokens - len(mine)))
         return [token for token in agreed if token >= 0]
 
-    def _guess(self, count: int) -> list[float]:
-        """Fills `_guesses`, and returns for each the chance that all up to it are right."""
+    def _chances(self) -> list[float]:
+        return list(accumulate((self._odds.rates[guess.grade] for guess in self._guesses), operator.mul))
+
+    def _make_guesses(self, count: int) -> None:
         cursor = self._cursor = self._cursor or self._prefill()
-        logits, state = self._catch_up(cursor), self._state
-        self._rules.load(state, torch.tensor([self._tokens]))
-        self._guesses.clear()
-        chance, chances = 1.0, []
+        logits = self._catch_up(cursor)
+        self._rules.load(self._state, torch.tensor([self._tokens], device="cpu"))
         while True:
-            cursor.binding.call(ops.sample, logits, state)
-            guess = int(state.tokens)
-            confidence = float(logits.softmax(-1)[0, guess].nan_to_num())
-            grade = min(int(confidence * len(PRIORS)), len(PRIORS) - 1)
-            self._guesses.append((guess, grade))
-            chances.append(chance := chance * self._odds.rates[grade])
-            is_last = len(chances) == count or guess in self._rules.stops or confidence < self._helper.least_confidence
-            if is_last or chance * self._trust.rates[0] <= self._price:
-                return chances
-            logits = cursor.score([guess])
+            self._guesses.append(guess := self._guess(logits))
+            is_last = len(self._guesses) == count or guess.token in self._rules.stops
+            is_unsure = guess.confidence < self._helper.least_confidence
+            if is_last or is_unsure or self._chances()[-1] * self._trust.rates[0] <= self._price:
+                return
+            logits = cursor.score([guess.token])
             cursor.move(1)
+
+    def _guess(self, logits: Tensor) -> Guess:
+        state = self._state
+        if self._draws and (chances := distribution(logits, state)):
+            token = draw(chances)
+            state.seen[0, token] = True
+            return Guess(token, max(chances.values()), chances)
+        self._helper.binding.call(ops.sample, logits, state)
+        token = int(state.tokens)
+        return Guess(token, float(logits.softmax(-1)[0, token].nan_to_num()), None)
 
     def _catch_up(self, cursor: Cursor) -> Tensor:
         """Takes wrong guesses back and feeds what is new. Returns the last logits."""

@@ -6,13 +6,15 @@ from itertools import accumulate
 
 from zoo.containers import Stack
 from zoo.containers.parts import MLP
+from zoo.inference.speculation.rejection import Distribution
 from zoo.ops.quantized import Quantized
 
 STEP_SIZES = (2, 4, 8, 16)  # each is a recording
+MAX_CPU_STEP = 8  # more tokens take the kernels for prompts, which cost twice as much
 OVERHEAD = 0.05  # of a step that checks a draft, in plain steps
 # What each further token adds to a step, in plain steps. The fewer bits a weight has, the sooner arithmetic binds.
 GPU_TOKEN_PRICE = 0.04
-CPU_TOKEN_PRICES = {32: 0.1, 16: 0.18, 8: 0.28, 4: 0.38}
+CPU_TOKEN_PRICES = {32: 0.1, 16: 0.16, 8: 0.28, 4: 0.33}
 EXPERTS_TOKEN_PRICE = 0.5  # each token reads experts of its own
 LEARNING_RATE = 1 / 8
 
@@ -31,7 +33,8 @@ class Prices:
     """What the steps of a model cost, in plain steps of one token."""
 
     def __init__(self, stack: Stack, most_tokens: int) -> None:
-        self.most_tokens = min(most_tokens, STEP_SIZES[-1] - 1)  # in a draft
+        largest = MAX_CPU_STEP if stack.layout.device.type == "cpu" else STEP_SIZES[-1]
+        self.most_tokens = min(most_tokens, largest - 1)  # in a draft
         self.token = token_price(stack)
         sizes = sorted({min(size, self.most_tokens + 1) for size in STEP_SIZES})
         self._costs = {size: 1 + OVERHEAD + self.token * (size - 1) for size in sizes}
@@ -60,7 +63,12 @@ class Odds:
 
 
 class Drafter(ABC):
-    """Guesses how one sequence goes on. A wrong guess costs time, and changes no token."""
+    """Guesses how one sequence goes on. A wrong guess costs only time."""
+
+    @property
+    def proposal(self) -> tuple[int, Distribution] | None:
+        """Its guess for the next token and what that was drawn from, if it was drawn."""
+        return None
 
     @abstractmethod
     def add(self, token: int) -> None:

@@ -10,12 +10,13 @@ from zoo import ops
 from zoo.inference.decode import Picker
 from zoo.inference.speculation.cursor import Cursor
 from zoo.inference.speculation.drafts import Drafter
+from zoo.inference.speculation.rejection import distribution, keep_or_replace
 
 
 class SpeculativeLoop:
-    """Picks every token as the plain loop does: in turn, by the same sampler, with the same random numbers.
+    """Picks the tokens in turn. A draft only supplies their logits early, for as long as it equals the picks.
 
-    A draft only supplies the logits early, for as long as it equals the picks. So it cannot change what is picked.
+    Each is picked as in the plain loop, unless a guess was drawn for it, which the rejection rule then judges.
     """
 
     def __init__(self, picker: Picker, cursor: Cursor, drafter: Drafter, streamer: Any) -> None:
@@ -38,7 +39,7 @@ class SpeculativeLoop:
         wanted = int(min(picker.rules.max_length - picker.transcript.length, room)) - 1
         draft = self._drafter.draft(wanted, room) if wanted > 0 else []
         self._picked = []
-        if not (draft or self._needs_logits):
+        if not (draft or self._needs_logits or self._drafter.proposal):
             picker.prepare(picker.transcript.length)
             pick = cursor.pick()
             cursor.move(1)
@@ -57,9 +58,13 @@ class SpeculativeLoop:
         picker = self._picker
         if self._needs_logits:
             picker.pick(logits)
-        else:
-            picker.prepare(picker.transcript.length)
-            picker.binding.call(ops.sample, logits, picker.state)
+            return
+        picker.prepare(picker.transcript.length)
+        if (proposal := self._drafter.proposal) and (chances := distribution(logits, picker.state)):
+            # The sampler is left no choice, and does its bookkeeping.
+            logits = torch.full_like(logits, -torch.inf)
+            logits[0, keep_or_replace(*proposal, chances)] = 0
+        picker.binding.call(ops.sample, logits, picker.state)
 
     def _last_pick(self) -> tuple[list[int], list[int]]:
         return self._picker.state.tokens.tolist(), self._picker.state.status.tolist()

@@ -11,11 +11,7 @@ LEAST_WEIGHT = math.exp(-87)  # float32 has no full precision below this
 
 
 def sample(logits: Tensor, state: SampleState) -> None:
-    settings = state.settings
-    penalized = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
-    scores = torch.where(state.seen, penalized, logits)
-    if settings.ban_stops:
-        scores = scores.masked_fill(state.stops, -torch.inf)
+    settings, scores = state.settings, scores_of(logits, state)
     peak = scores.amax(-1)
     if settings.greedy:
         tokens, valid = scores.argmax(-1), ~peak.isnan()
@@ -28,6 +24,15 @@ def sample(logits: Tensor, state: SampleState) -> None:
     state.tokens.copy_(torch.where(picked, tokens, settings.pad))
     state.seen.scatter_(1, tokens[:, None], state.seen.gather(1, tokens[:, None]) | picked[:, None])
     state.status.masked_fill_(running & ~valid, INVALID).masked_fill_(picked & state.stops[tokens], FINISHED)
+
+
+def scores_of(logits: Tensor, state: SampleState) -> Tensor:
+    """After the repetition penalty and the ban on stop tokens."""
+    settings, scores = state.settings, logits
+    if settings.penalty != 1:
+        penalized = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
+        scores = torch.where(state.seen, penalized, logits)
+    return scores.masked_fill(state.stops, -torch.inf) if settings.ban_stops else scores
 
 
 def weights(scores: Tensor, settings: SampleSettings) -> Tensor:
