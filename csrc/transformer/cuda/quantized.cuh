@@ -15,6 +15,7 @@ constexpr int N = ZOO_N;                // 4 if the input is aligned and is just
 constexpr int TOGETHER = ZOO_TOGETHER;  // rows in one load: 4, or 1 if a quad's rows may lie anywhere
 constexpr int QUADS = ZOO_QUADS, SLICES = 8 / QUADS, PAIRS = 2 * QUADS, SHARES = WARPS * SLICES;
 constexpr int ROWS = ZOO_ROWS, UNROLL = ZOO_UNROLLED;
+constexpr int RESIDENT_BLOCKS = ZOO_TENSOR_CORES || ROWS == 1 ? 2 : 1;
 static_assert(PAIRS * ROWS <= THREADS && ROWS <= MAX_ROWS, "a thread finishes one pair for one row");
 
 using InputRows = Rows<In, T, N>;
@@ -156,7 +157,8 @@ struct Sums {
         const int j = i / 8, c = i / 4 % 2, r = i % 4;
         if (COLUMNS == 1 && c != step % 2) continue;  // the next line's answer, but known when compiling
         const bool counts = (2 * own_part() + c) / COLUMNS == own_slice() * FOLD + step % FOLD;
-        totals[j][c][r] += (counts ? pieces[step].scale(r) : 0) * sums[j][r / 2][r % 2 * 2 + c];
+        const float scaled = totals[j][c][r] + pieces[step].scale(r) * sums[j][r / 2][r % 2 * 2 + c];
+        totals[j][c][r] = counts ? scaled : totals[j][c][r];
       }
     }
   }

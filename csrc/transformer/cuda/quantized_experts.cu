@@ -7,7 +7,7 @@
 
 constexpr bool UP = ZOO_UP;
 
-ZOO_KERNEL(quantized_experts, THREADS, 2, ExpertsArgs) {
+ZOO_KERNEL(quantized_experts, THREADS, RESIDENT_BLOCKS, ExpertsArgs) {
   int next = args.routing.firsts[blockIdx.y];
   if (next < 0) return;
   const int width = args.input.width, features = args.features, top_k = args.routing.top_k;
@@ -22,7 +22,7 @@ ZOO_KERNEL(quantized_experts, THREADS, 2, ExpertsArgs) {
   while (next >= 0) {
     Reader readers[Sums::READS] = {};
     int slot = -1;
-    for (int row = 0; row < ROWS && next >= 0; row++, next = args.routing.nexts[next]) {
+    for (int row = 0; row < ROWS && next >= 0; row++, next = ROWS == 1 ? -1 : args.routing.nexts[next]) {
       ZOO_UNROLL
       for (int i = 0; i < Sums::READS; i++) readers[i].row = row == Sums::row_to_read(i) ? next : readers[i].row;
       if (row == row_to_finish()) slot = next;
@@ -40,6 +40,7 @@ ZOO_KERNEL(quantized_experts, THREADS, 2, ExpertsArgs) {
         if (tile + local + PAIRS < features) args.partials[at + PAIRS] = second[0];
       }
     });
-    __syncthreads();  // before the next slots write over the partial sums
+    if (ROWS == 1) return;  // a single row has no other slot here
+    __syncthreads();        // before the next slots write over the partial sums
   }
 }

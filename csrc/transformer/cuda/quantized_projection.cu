@@ -6,7 +6,7 @@
 
 using Outputs = ZOO_OUTPUTS<T, ZOO_OUT, PANEL>;
 
-ZOO_KERNEL(quantized_projection, THREADS, 2, Outputs::Args) {
+ZOO_KERNEL(quantized_projection, THREADS, RESIDENT_BLOCKS, Outputs::Args) {
   const Outputs outputs{args};
   const int width = args.input.width, batches = ceil_div(args.input.rows, ROWS);
   const int tile = blockIdx.x / batches * PAIRS, first_row = blockIdx.x % batches * ROWS;

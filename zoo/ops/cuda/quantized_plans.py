@@ -94,7 +94,8 @@ def _tile(
     at_once = min(2 * quads, 1 << (rows - 1).bit_length()) if on_tensor_cores else 1 if rows == 1 else 4
     shares = PROJECTION_WARPS * 8 // quads
     steps = ceil_div(coding.first_column + x.width, shares * GROUP)
-    most_steps = (8 if coding.bits == 4 else 4) // (1 if on_tensor_cores and at_once < quads else 2)  # in registers
+    most_steps = 4 if coding.bits > 4 else 8 if card.arch < 100 else 6  # that fit in registers without spills
+    most_steps //= 1 if on_tensor_cores and at_once < quads else 2
     unrolled = 1 if 1 in (n, together) else ceil_div(steps, ceil_div(steps, most_steps))
     macros = {"BITS": coding.bits, "N": n, "TOGETHER": together, "TENSOR_CORES": int(on_tensor_cores)}
     shared = STATISTICS_FLOATS + shares * at_once * 4 * quads
