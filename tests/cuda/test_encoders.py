@@ -18,9 +18,10 @@ def on(device, inputs):
     return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
 
-def check_replay(counter, model_type, name=None):
+def check_replay(counter, model_type, name=None, **options):
     plain = tiny(model_type, name).requires_grad_(False).to(counter.device)
-    model = zoo.init_inference(copy.deepcopy(plain), device=counter.device, verify=False, strict=True)
+    model = zoo.init_inference(copy.deepcopy(plain), device=counter.device, verify=False, strict=True, **options)
+    plain.load_state_dict(model.state_dict())  # quantized weights, if any
     for seed, lengths in enumerate([(TOKENS, 4, 7), (9, 3, 9), (2, TOKENS, 10)]):  # all round up to 25 rows
         inputs, replays = on(counter.device, inputs_for(plain, lengths, labels=True, seed=seed)), counter.replays
         found = model.to(counter.device)(**inputs)  # as sentence-transformers does
@@ -46,6 +47,11 @@ def test_heads_are_replayed(light, model_type, name):  # noqa: F811
 @pytest.mark.parametrize("model_type", ENCODERS)
 def test_each_encoder_is_replayed_on_the_kernels(graphs, model_type):  # noqa: F811
     check_replay(graphs, model_type)
+
+
+@pytest.mark.slow
+def test_a_quantized_encoder_is_replayed(graphs):  # noqa: F811
+    check_replay(graphs, "bert", "BertForMaskedLM", quantize="int4")
 
 
 def test_a_mask_of_ones_shares_the_graph_of_no_mask(light):  # noqa: F811

@@ -142,7 +142,7 @@ def test_a_language_model_within_a_larger_one(family):
     assert any("vision" in name for name in bits) == (family == "llava")  # CLIP has a policy, SigLIP none
     assert family == "llava" or any("not quantized" in reason for reason in report.skipped.values())
     assert_same_tokens(dequantized(plain, model), model, **inputs, max_new_tokens=4)
-    nested.assert_language_model_is_fused(zoo.report(model))
+    nested.assert_language_model_is_fused(zoo.report(model), falls_back=family == "gemma3")  # for its 4-D mask
 
 
 def test_what_no_policy_serves_is_not_quantized():
