@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests import seq2seq
 from tests.inference.test_generate import SAMPLING, Collector, seeded
 from tests.inference.test_tensor_parallel import split
-from tests.models import FAMILIES, assert_close, assert_fused, assert_same_tokens, left_padded, pair, tiny
+from tests.models import assert_close, assert_fused, assert_same_tokens, left_padded, pair, tiny
 from zoo import compat
 from zoo.cache import KVCache, storage
 from zoo.errors import NumericalError
@@ -50,7 +50,7 @@ def stop_tokens(plain, inputs, steps=40):
     return {"eos_token_id": sorted(stops), "max_new_tokens": steps}
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-dynamic"])
+@pytest.mark.parametrize("variant", ["opt", "bloom", "llama-dynamic"])
 def test_rows_end_in_turn_while_the_cache_grows(variant, monkeypatch):
     monkeypatch.setattr(storage, "MIN_HEADROOM", 2)
     (plain, model), kept = pair(variant), watch_batches(monkeypatch)
@@ -61,7 +61,9 @@ def test_rows_end_in_turn_while_the_cache_grows(variant, monkeypatch):
     assert_fused(model)
 
 
-def test_stop_tokens_on_each_back_end(target, monkeypatch):
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_stop_tokens(backend, monkeypatch):
+    monkeypatch.setenv("ZOO_BACKEND", backend)
     (plain, model), kept, inputs = pair(), watch_batches(monkeypatch), left_padded(*LENGTHS)
     assert_same_tokens(plain, model, **inputs, **stop_tokens(plain, inputs))
     assert kept

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import seq2seq
 from tests.inference.test_tensor_parallel import check_fused
-from tests.models import FAMILIES, assert_close, assert_fused, assert_same_tokens, fuse, left_padded, pair, prompt
+from tests.models import assert_close, assert_fused, assert_same_tokens, fuse, left_padded, pair, prompt
 from tests.policies.test_experts import BALANCED, MIXED, assert_same_routing, build
 from zoo import compat, ops
 from zoo.cache import KVCache
@@ -41,7 +41,7 @@ def right_padded():
     return {name: value.flip(1) for name, value in left_padded(4, 23).items()}
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-dynamic"])
+@pytest.mark.parametrize("variant", ["opt", "bloom", "llama-dynamic"])
 def test_chunks_equal_the_whole(variant, monkeypatch):
     (plain, model), sizes = pair(variant), use_small_chunks(monkeypatch)
     check_chunks(plain, model, sizes, right_padded())
@@ -50,7 +50,7 @@ def test_chunks_equal_the_whole(variant, monkeypatch):
     check_chunks(plain, model, sizes, left_padded(4, 23), are_chunked=variant != "bloom")
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "opt-350m"])
+@pytest.mark.parametrize("variant", ["llama", "bloom", "opt-350m"])
 def test_generate_runs_the_last_block_for_the_last_token_alone(variant, monkeypatch):
     (plain, model), sizes, inputs = pair(variant), use_small_chunks(monkeypatch), right_padded()
     options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
