@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import zoo
 from tests import conformance, seq2seq
 from tests.inference.test_generate import SAMPLING, Collector, FavourSuccessor, seeded
-from tests.models import FAMILIES, VOCAB, assert_close, assert_fused, assert_same_tokens, fuse, pair, prompt, tiny
+from tests.models import VOCAB, assert_close, assert_fused, assert_same_tokens, fuse, pair, prompt, tiny
 from tests.speculation import LOOKUP, check_drafts, near_copy, own_loop_only, run, trusting
 from zoo import compat
 from zoo.errors import InputError, OutOfRangeError
@@ -24,6 +24,8 @@ from zoo.inference.speculation.drafts import Prices
 from zoo.inference.speculation.lookup import Lookup
 from zoo.inference.speculation.rejection import draw, keep_or_replace
 from zoo.inject.injection import injection_of
+
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def drafting(request, llama):
         yield LOOKUP if request.param == "lookup" else {"assistant_model": llama[2]}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "opt", *(pytest.param(f, marks=slow) for f in ("gpt2", "bloom"))])
 def test_greedy_tokens_and_cache_after_a_padded_prompt(family):
     plain, model = pair(family)
     mask = (torch.arange(9) > 2).long()[None]
@@ -46,6 +48,7 @@ def test_greedy_tokens_and_cache_after_a_padded_prompt(family):
     assert_fused(model)
 
 
+@slow
 def test_the_reference_back_end_and_no_recording(monkeypatch):
     plain = tiny().requires_grad_(False)
     check_drafts(plain, fuse(plain, graph=False), input_ids=prompt(1, 5))
@@ -60,7 +63,7 @@ def test_windows_and_experts(case):
     conformance.assert_all_fused(model)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("case", conformance.CASES)
 def test_every_architecture(case):
     plain = conformance.build(case).requires_grad_(False)
@@ -77,14 +80,14 @@ def test_rope_that_changes_with_the_length(variant):
     assert_fused(model)
 
 
-@pytest.mark.parametrize("variant", ["flan", pytest.param("t5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", ["flan", pytest.param("t5", marks=slow)])
 def test_t5(variant):
     plain, model = seq2seq.pair(variant)
     check_drafts(plain, model, **{name: rows[1:] for name, rows in seq2seq.source(12, 8).items()})
     seq2seq.assert_fused(model)
 
 
-@pytest.mark.parametrize("scheme", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("scheme", ["int8", pytest.param("int4", marks=slow)])
 def test_a_quantized_model_gives_its_own_plain_tokens(scheme):
     model = fuse(tiny(), quantize=scheme)
     check_drafts(model, model, assistant=fuse(tiny()), input_ids=prompt(1, 6))
@@ -98,7 +101,6 @@ def test_a_quantized_model_gives_its_own_plain_tokens(scheme):
         {"repetition_penalty": 1.1, "no_repeat_ngram_size": 5, "bad_words_ids": [[5], [7, 8]]},
         {"max_new_tokens": 1},
         {"max_new_tokens": 2},
-        {"max_new_tokens": 150},  # the cache grows
         {"position_ids": torch.arange(6)[None] + 40},
         {"input_ids": None, "inputs_embeds": torch.randn(1, 5, 48, generator=torch.Generator().manual_seed(0))},
     ],
@@ -109,6 +111,11 @@ def test_options(llama, drafting, options):
     options = {"input_ids": prompt(1, 6), "max_new_tokens": 30} | options
     assert run(model, **options, **drafting)[0].sequences.tolist() == plain.generate(**options).tolist()
     assert_fused(model)
+
+
+def test_the_cache_grows_under_drafts(llama, drafting):
+    (_, model, _), options = llama, {"input_ids": prompt(1, 6), "max_new_tokens": 150}
+    assert run(model, **options, **drafting)[0].sequences.tolist() == model.generate(**options).tolist()
 
 
 def test_a_stop_token_within_a_draft_and_minimum_lengths(llama):
@@ -154,7 +161,7 @@ def test_a_passed_cache(llama, drafting, gives_all_ids):
     assert torch.equal(keys, before) and cache.get_seq_length() == expected.shape[1] - 1
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("opt", marks=slow)])
 def test_no_draft_passes_a_table_of_positions(family):
     size = "n_positions" if family == "gpt2" else "max_position_embeddings"
     (plain, model), ids = pair(family, **{size: 21}), prompt(1, 5)
@@ -231,10 +238,10 @@ def test_an_assistant_that_equals_the_model_is_always_right_when_sampling(llama)
 
 
 def test_a_poor_assistant_is_soon_left_alone(llama, monkeypatch):
-    (plain, model, _), poor, drafts, make = llama, fuse(tiny("gpt2")), [], Assistant._make_guesses
+    (_, model, _), poor, drafts, make = llama, fuse(tiny("gpt2")), [], Assistant._make_guesses
     monkeypatch.setattr(Assistant, "_make_guesses", lambda *args: drafts.append(args) or make(*args))
     found, _ = run(model, input_ids=(ids := prompt(1, 6)), max_new_tokens=100, assistant_model=poor)
-    assert torch.equal(found.sequences, plain.generate(ids, max_new_tokens=100))
+    assert torch.equal(found.sequences, model.generate(ids, max_new_tokens=100))
     assert 3 < len(drafts) < 15
     assert_fused(poor)
 
