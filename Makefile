@@ -8,7 +8,7 @@ FORMATTED := $(NATIVE) $(wildcard tests/cuda/*.cpp tests/cuda/executor/*.cpp tes
 SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BIN)/pytest -q --capture=sys
 
-.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-models bench-parallel bench-training bench-diffusion notebooks
+.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-peers bench-models bench-parallel bench-training bench-diffusion notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
@@ -78,6 +78,9 @@ test-oldest: .venv-oldest/.zoo
 bench: .venv/.extra-bench
 	$(BIN)/python benchmarks/inference.py
 
+bench-peers: .venv/.extra-bench .venv-openvino/.ready
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+
 bench-models: .venv/.extra-bench
 	$(BIN)/python benchmarks/decoders.py
 	$(BIN)/python benchmarks/encoders.py
@@ -105,6 +108,12 @@ notebooks: .venv/.extra-notebooks .venv/.extra-diffusers
 EXTRA = import sys, tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"][sys.argv[1]])
 .venv/.extra-%: .venv/.zoo
 	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt $$($(BIN)/python -c '$(EXTRA)' $*)
+	touch $@
+
+.venv-openvino/.ready: benchmarks/requirements-openvino.txt
+	test -x .venv-openvino/bin/pip || $(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install -q -r $<
+	.venv-openvino/bin/pip install -q --no-deps optimum-intel==2.2.0
 	touch $@
 
 .venv-oldest/.zoo: pyproject.toml constraints-oldest.txt CMakeLists.txt $(NATIVE)

@@ -38,12 +38,11 @@ def random_prompt(length: int) -> torch.Tensor:
 def load_peers(plain: torch.nn.Module, folder: Path) -> list[LlamaCpp]:
     """With and without flash attention; the faster one counts."""
     write_gguf(plain, folder / "model.gguf")
-    threads, prompt = torch.get_num_threads(), random_prompt(PROMPT)
-    peers = [LlamaCpp(folder / "model.gguf", plain.config.vocab_size, threads, flash) for flash in (False, True)]
+    peers, prompt = [LlamaCpp(folder / "model.gguf", flash) for flash in (False, True)], random_prompt(PROMPT)
     with torch.no_grad():
         expected = plain(prompt).logits[0, -1].float()
     for peer in peers:
-        agreement = torch.corrcoef(torch.stack([expected, torch.tensor(peer.logits(prompt[0].tolist()))]))[0, 1]
+        agreement = torch.corrcoef(torch.stack([expected, peer.logits(prompt[0].tolist())[-1]]))[0, 1]
         assert agreement > 0.98, "llama.cpp is not running the same model"
     return peers
 
@@ -55,8 +54,8 @@ def measure_bf16(name: str, rounds: int, meter: BandwidthMeter, folder: Path) ->
         "bandwidth": meter.measure,
         "zoo": lambda: time_generate(fused, prompt, NEW).tokens_per_second,
         "top-p": lambda: time_generate(fused, prompt, NEW, **TOP_P).tokens_per_second,
-        "llama.cpp": lambda: peers[0].time_generate(prompt[0].tolist(), NEW).tokens_per_second,
-        "llama.cpp flash": lambda: peers[1].time_generate(prompt[0].tolist(), NEW).tokens_per_second,
+        "llama.cpp": lambda: peers[0].time_generate(prompt.tolist(), NEW).tokens_per_second,
+        "llama.cpp flash": lambda: peers[1].time_generate(prompt.tolist(), NEW).tokens_per_second,
         "transformers": lambda: time_generate(plain, prompt, NEW).tokens_per_second,
     }
     prefill = {
