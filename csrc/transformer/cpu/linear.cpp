@@ -18,6 +18,14 @@ struct Linear {
 
   void finish(const Strip& strip, const Tile& tile) const {
     const LinearArgs op = args;  // a copy, which the stores below cannot alias
+    // A strip touches a line or two of each row, which the processor does not see coming.
+    for (i64 t = 0; tile.tokens > MAX_DOT_TOKENS && t < tile.tokens; t++) {
+      const i64 next = (tile.first_token + t) * op.up.features + strip.offset + MAX_STRIP;
+      for (i64 c = next; c < next + MAX_STRIP; c += CACHE_LINE / 4) {
+        prefetch_to_l2(uintptr_t(op.out) + c * (op.out_dtype == FLOAT32 ? 4 : 2));
+        if (op.residual) prefetch_to_l2(uintptr_t(op.residual) + c * 4);
+      }
+    }
     for (i64 c = 0; c < strip.width; c += LANES) {
       const i64 left = strip.width - c;
       const Vec up_bias = bias_of(strip.runs[0], op.dtype, c, left);

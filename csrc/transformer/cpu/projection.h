@@ -35,7 +35,7 @@ Preview preview_strips(const Op& op, const Input& input, i64 dtype, const Worker
     if (small) prefetch(small, row_bytes);
   }
   const bool apart = strip.run_count == 2 && strip.runs[0].projection != strip.runs[1].projection;
-  return {{start(strip.runs[0]), start(strip.runs[1])}, apart ? 2 : 1};
+  return {{start(strip.runs[0]), apart ? start(strip.runs[1]) : 0}, apart ? 2 : 1};
 }
 
 template <class Math, class Op>

@@ -54,6 +54,13 @@ struct StripProduct {
       const Vec unit = (Vec)(Bits{} + read_raw<uint32_t>(weights + r * WEIGHT_STRIDE));
       ZOO_UNROLL
       for (i64 v = 0; v < VECS; v++) {
+#if defined(__AVX512F__)
+        // Some rows broadcast within the multiply-add, which saves instructions. If all did, the loads would queue.
+        if (Math::DEPTH == 1 && r < 6 - VECS) {
+          asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(totals[v][r]) : "v"(pixels[v]), "m"(weights[r * WEIGHT_STRIDE]));
+          continue;
+        }
+#endif
         totals[v][r] = Math::multiply_add(totals[v][r], unit, pixels[v]);
         hold(totals[v][r]);
       }
