@@ -105,7 +105,7 @@ struct CacheLayer {
 
 struct EmbedArgs {
   i64 op;
-  const i64* ids;
+  const i64* ids;  // CUDA only: if null, the rows in turn, with `out` in `dtype`
   i64 rows;
   const void* table;
   i64 first;  // the id of the table's first row,

@@ -79,13 +79,14 @@ struct Tokens {
 
 // Adds to `out`, which stays in L1. The registers hold a group's weights, and the tokens pass by.
 template <int BITS, bool VNNI, int PANELS>
-void add_products(const CodedPanel& panel, const Tokens tokens, i64 pass, float* out) {
+void add_products(const CodedPanel& panel, const Tokens tokens, float* out) {
   constexpr i64 GROUP_BYTES = BITS * LINE_BYTES;
   const i64 panel_bytes = tokens.groups * GROUP_BYTES, panel_scales = tokens.groups * CODED_ROWS;
   const char* words = panel.words;
   const Fp16* scales = panel.scales;
-  const Rounded* x = tokens.data + pass * tokens.groups * tokens.count;
-  for (i64 g = 0; g < tokens.groups; g++, words += GROUP_BYTES, scales += CODED_ROWS, x += tokens.count) {
+  const Rounded* x = tokens.data;
+  const i64 group_rows = tokens.passes * tokens.count;
+  for (i64 g = 0; g < tokens.groups; g++, words += GROUP_BYTES, scales += CODED_ROWS, x += group_rows) {
     // Near its end, a panel's stream goes on in the one that will take its place.
     const i64 ahead = WORDS_AHEAD + (g * GROUP_BYTES + WORDS_AHEAD < panel_bytes ? 0 : (PANELS - 1) * panel_bytes);
     ZOO_UNROLL
@@ -103,15 +104,17 @@ void add_products(const CodedPanel& panel, const Tokens tokens, i64 pass, float*
         unpack<BITS>(words + p * panel_bytes + lane * 4, quads[p]);
         scale[p] = load(scales + p * panel_scales + lane);
       }
-      float* sums = out + lane;
-      for (const Rounded* token = x; token < x + tokens.count; token++, sums += OUT_STRIDE) {
-        Bits totals[PANELS];
-        group_sums<BITS, VNNI>(quads, *token, totals);
-        const Vec factor = splat(token->scale), shift = splat(token->shift);
-        ZOO_UNROLL
-        for (i64 p = 0; p < PANELS; p++) {
-          float* const sum = sums + p * CODED_ROWS;
-          store(sum, load(sum) + product_of(totals[p], factor, shift) * scale[p]);
+      for (const Rounded* pass = x; pass < x + group_rows; pass += tokens.count) {
+        float* sums = out + lane;
+        for (const Rounded* token = pass; token < pass + tokens.count; token++, sums += OUT_STRIDE) {
+          Bits totals[PANELS];
+          group_sums<BITS, VNNI>(quads, *token, totals);
+          const Vec factor = splat(token->scale), shift = splat(token->shift);
+          ZOO_UNROLL
+          for (i64 p = 0; p < PANELS; p++) {
+            float* const sum = sums + p * CODED_ROWS;
+            store(sum, load(sum) + product_of(totals[p], factor, shift) * scale[p]);
+          }
         }
       }
     }
@@ -125,7 +128,7 @@ void multiply_panels(const Projection& projection, i64 first, i64 count, i64 wid
   constexpr i64 WIDEST = LANES == 16 ? 2 : 1;  // with registers for two panels, those share each load of a token
   for (i64 done = 0; done < count; done += WIDEST * CODED_ROWS) {
     const auto add = count > CODED_ROWS ? add_products<BITS, VNNI, WIDEST> : add_products<BITS, VNNI, 1>;
-    for (i64 pass = 0; pass < tokens.passes; pass++) add(panel(done), tokens, pass, out + done);
+    add(panel(done), tokens, out + done);
   }
 }
 
@@ -162,12 +165,12 @@ void RoundedTokens::read(i64 token, const Input& input, i64 row) const {
   const bool limits_pairs = coding_.bits == 8 && !has_vnni();
   const i64 bits = coding_.bits, passes = 1 + coding_.exact;
   Rounded* to = data() + token;
-  for (const float *from = row_, *end = row_ + groups_ * GROUP; from < end; from += GROUP, to += tokens_) {
+  for (const float *from = row_, *end = row_ + groups_ * GROUP; from < end; from += GROUP, to += passes * tokens_) {
     Vec values[GROUP_VECS];
     ZOO_UNROLL
     for (i64 v = 0; v < GROUP_VECS; v++) values[v] = load(from + v * LANES);
     for (i64 pass = 0; pass < passes; pass++) {
-      Rounded& group = to[pass * groups_ * tokens_];
+      Rounded& group = to[pass * tokens_];
       limits_pairs ? round_group<true>(values, bits, group) : round_group<false>(values, bits, group);
     }
   }

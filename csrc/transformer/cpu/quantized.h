@@ -45,7 +45,7 @@ class RoundedTokens {
   void multiply(const Projection& projection, i64 first, i64 count, float* out) const;
 
  private:
-  Rounded* data() const { return (Rounded*)(row_ + groups_ * GROUP); }  // [1 or 2 passes][groups][tokens]
+  Rounded* data() const { return (Rounded*)(row_ + groups_ * GROUP); }  // [groups][1 or 2 passes][tokens]
 
   const Coding& coding_;
   i64 width_, tokens_, groups_;
