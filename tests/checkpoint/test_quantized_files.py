@@ -20,6 +20,7 @@ from tests.checkpoint.test_sliced import edit_config, peak_growth, save_bin, wid
 from tests.models import assert_fused, tiny
 from zoo.checkpoint import load_model, quantized_files
 from zoo.checkpoint.coded import coded_from, give_codes
+from zoo.checkpoint.sliced import load_quantized_part
 from zoo.errors import CheckpointError, InputError, LoadError, UnsupportedError, ZooWarning
 from zoo.inject.quantizing import Planned
 from zoo.ops.cpu.memory import HAS_HUGE_PAGES, is_in_arena
@@ -190,22 +191,55 @@ def test_saving_refuses_what_it_would_ignore(model, tmp_path):
 
 def test_the_last_save_into_a_folder_counts(model, tmp_path):
     other = tiny("gpt2")
-    save_bin(other, tmp_path, shards=2)
-    other.save_pretrained(tmp_path, max_shard_size="100KB")
-    (tmp_path / "notes.txt").touch()
+    quantized(other).save_pretrained(tmp_path, max_shard_size="10KB")
+    save_file({}, tmp_path / "model-1000.safetensors")
     model.save_pretrained(tmp_path)
-    assert set(os.listdir(tmp_path)) == {"config.json", "generation_config.json", "notes.txt", WEIGHTS, MANIFEST}
+    assert set(os.listdir(tmp_path)) == {
+        "config.json",
+        "generation_config.json",
+        "model-1000.safetensors",
+        WEIGHTS,
+        MANIFEST,
+    }
     model.config.save_pretrained(tmp_path)  # without the mark
     assert_same_codes(zoo.init_inference(tmp_path), model)
     assert_transformers_fails(tmp_path, hf.LlamaForCausalLM)
     other.save_pretrained(tmp_path)
     torch.testing.assert_close(load_model(tmp_path, None, None, False).state_dict(), other.state_dict())
-    with pytest.raises(InputError, match="would be lost"):
-        zoo.init_inference(tmp_path, quantize="int8").save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin.index.json", "adapter_config.json"])
+def test_plain_weights_and_adapters_are_never_saved_over(model, tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match="holds plain weights or an adapter"):
+        model.save_pretrained(tmp_path)
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_an_adapter_in_the_folder_is_not_ignored(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(LoadError, match="holds an adapter"):
+        zoo.init_inference(folder)
+
+
+def test_of_ranks_with_a_copy_each_only_the_first_saves(ranks, tmp_path):
+    def save():
+        own = tmp_path / str(torch.distributed.get_rank())
+        zoo.init_inference(tiny("llama"), quantize="int8").save_pretrained(own)
+        return (own / WEIGHTS).exists()
+
+    assert ranks(2).run(save) == [True, False]
+
+
+def test_a_backbone_refuses_a_state_before_it_changes(model):
+    other = {name: value + 1 for name, value in tiny("llama").model.state_dict().items()}
+    with pytest.raises(UnsupportedError, match="cannot be overwritten"):
+        model.model.load_state_dict(other)
+    assert_same_codes(model, quantized(tiny("llama")))
 
 
 def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path):
-    tiny("gpt2").save_pretrained(tmp_path)
+    quantized(tiny("gpt2")).save_pretrained(tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     with mock.patch("os.fsync", side_effect=OSError("No space left")), pytest.raises(CheckpointError, match="No space"):
         model.save_pretrained(tmp_path)
@@ -303,6 +337,22 @@ def test_the_manual_suffices_to_read_a_weight():
 def test_a_diffusers_model_saves(tmp_path):
     (model := quantized(diffusion.tiny("dit"), verify=False)).save_pretrained(tmp_path)
     assert_same_codes(zoo.init_inference(tmp_path, verify=False), model)
+    with pytest.raises(zoo.ZooError, match="cannot be trained"):
+        zoo.init_training(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_safety_checker_loads_as_its_own_class(tmp_path):
+    from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.CLIPConfig(
+        text_config=sizes, vision_config=sizes | {"image_size": 8, "patch_size": 4}, projection_dim=8
+    )
+    checker = zoo.init_inference(StableDiffusionSafetyChecker(config), quantize="int8")
+    checker.save_pretrained(tmp_path)
+    loaded = load_quantized_part(StableDiffusionSafetyChecker, str(tmp_path), {}, None, None)
+    assert_same_codes(loaded, checker)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.hub import convert_file_size_to_int
 
 from zoo.checkpoint import layout
@@ -81,7 +81,7 @@ def save_pretrained(
             with _writing(world, folder):
                 if is_writer:
                     if manifest:
-                        _spare_the_original(module, folder)
+                        _require_no_plain_weights(folder)
                     staging.begin()
                     outline = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in state}
                     units = (layout.plan_quantized if manifest else layout.plan)(module, outline, staging.path)
@@ -105,13 +105,10 @@ def save_pretrained(
             staging.discard()
 
 
-def _spare_the_original(module: Any, folder: Path) -> None:
-    config = module.config
-    source = config.name_or_path if isinstance(module, PreTrainedModel) else config.get("_name_or_path")
-    if source and holds_plain_weights(folder) and Path(source).resolve() == folder.resolve():
-        raise InputError(
-            f"{folder} holds the weights that this model was quantized from, which would be lost. Choose another."
-        )
+def _require_no_plain_weights(folder: Path) -> None:
+    """They would pass for this model's, and may be the only exact ones."""
+    if holds_plain_weights(folder) or (folder / ADAPTER_CONFIG_NAME).exists():
+        raise InputError(f"{folder} holds plain weights or an adapter. Save the quantized model in another folder.")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 from zoo.checkpoint import rank_shards
 from zoo.checkpoint.coded import Coded
 from zoo.checkpoint.files import ENTRIES, find_file, weight_files
-from zoo.checkpoint.staging import DIFFUSERS, TRANSFORMERS, Files
+from zoo.checkpoint.staging import DIFFUSERS, Files
 from zoo.checkpoint.stored import Stored, read_headers
 from zoo.errors import LoadError
 from zoo.ops.quantized import WIDTHS, Rows
@@ -29,12 +29,7 @@ MARK, METHOD = "quantization_config", {"quant_method": "zoo"}  # in config.json
 BLOCK_BYTES = 1 << 18  # under one checksum, so that a rank can check its rows without reading the others
 PLAIN_ENTRIES = (*ENTRIES, *DIFFUSERS.entries, rank_shards.MANIFEST)
 # No library looks for these names, so none can take the codes for weights.
-QUANTIZED = Files(
-    "zoo_quantized",
-    has_index=True,
-    replaced=(*PLAIN_ENTRIES, *TRANSFORMERS.replaced),
-    replaced_shards=r"((diffusion_)?pytorch_model|model|rank)-\d+(-of-\d+)?\.(safetensors|bin)",
-)
+QUANTIZED = Files("zoo_quantized", has_index=True)
 ADVICE = "Copy or download it again, or quantize the original again."
 
 
@@ -138,7 +133,7 @@ def read_quantized(name: str, revision: str | None) -> tuple[str, dict[str, Stor
 def _read_files(name: str, revision: str | None) -> dict[str, Stored]:
     if not (filenames := weight_files(name, revision, None, (QUANTIZED.single, QUANTIZED.index))):
         raise LoadError(f"{name} has neither {QUANTIZED.single} nor {QUANTIZED.index}. {ADVICE}")
-    stored = {}
+    stored: dict[str, Stored] = {}
     for filename in filenames:
         try:
             stored |= read_headers([os.path.abspath(cached_file(name, filename, revision=revision))])

@@ -90,18 +90,24 @@ class StoredWeights:
 
 
 def open_model(
-    source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool, dtype: torch.dtype | None = None
+    source: str | os.PathLike[str],
+    revision: str | None,
+    trust_remote_code: bool,
+    dtype: torch.dtype | None = None,
+    cls: type[PreTrainedModel] | None = None,
 ) -> tuple[PreTrainedModel, StoredWeights]:
     """The model with parameters on the meta device, and its weights. UnsupportedError means: use `load_model`."""
     name, config, loader = find_model(source, revision, trust_remote_code)
     if is_ours := holds_quantized(name, getattr(config, MARK, None)):
         vars(config).pop(MARK, None)
+        if find_file(name, ADAPTER_CONFIG_NAME, revision):
+            raise LoadError(f"{name} is quantized, and holds an adapter too. Move that out, and call load_adapter.")
     elif is_quantized(config):
         raise _unsupported(name, "it is quantized")
     with loading(name):
         scheme, stored = read_quantized(name, revision) if is_ours else (None, _read_headers(name, config, revision))
         dtype = dtype or config.dtype or next((s.dtype for s in stored.values() if s.dtype in FLOATS), torch.float32)
-        model = build_empty(loader, config, dtype, revision, trust_remote_code)
+        model = build_empty(cls or loader, config, dtype, revision, trust_remote_code)
         for key, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and compat.stays_float32(model, key):
                 tensor.data = tensor.data.float()
@@ -119,7 +125,9 @@ def load_quantized_part(
 ) -> nn.Module:
     """A diffusers model, or a component of a pipeline."""
     if issubclass(cls, PreTrainedModel):
-        return load_model(name, dtype, revision, False)
+        part, weights = open_model(name, revision, False, dtype, cls)
+        weights.fill(part, torch.device("cpu"))
+        return part
     scheme, stored = read_quantized(name, revision)
     with _parameters_on_meta():
         model = cls.from_config({key: value for key, value in config.items() if key != MARK})

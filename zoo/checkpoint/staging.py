@@ -20,7 +20,6 @@ class Files:
     stem: str
     has_index: bool = False  # or all must be in one file
     replaced: tuple[str, ...] = ()  # others, which would be loaded with these
-    replaced_shards: str = ""  # a pattern for the shards of those
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -92,7 +91,7 @@ class Staging:
     def _stale_files(self) -> list[Path]:
         """A model beside an adapter stays, as it may be its base."""
         files = self._files
-        shard = re.compile(files.stem + r"-\d{5}-of-\d{5}\.safetensors|" + files.replaced_shards)
+        shard = re.compile(files.stem + r"-\d{5}-of-\d{5}\.safetensors")
         names = [files.index, files.single, *files.replaced, *filter(shard.fullmatch, os.listdir(self.folder))]
         return [self.folder / name for name in names]
 

@@ -59,7 +59,8 @@ def bench(
     prompt = torch.randint(vocab, (batch, prompt_tokens), generator=torch.Generator().manual_seed(0)).to(fused.device)
 
     runs: dict[str, Any] = {name: functools.partial(time_generate, m, prompt, new_tokens) for name, m in models.items()}
-    results = interleaved(runs | {"ceiling": _ceiling_meter(fused.device)}, rounds)
+    runs["ceiling"] = _ceiling_meter(fused.device)
+    results = interleaved(runs, rounds)
     ceiling, speeds = statistics.median(results["ceiling"]), {name: median_speed(results[name]) for name in models}
     figures = {name: _figures(speeds[name], bytes_per_step(models[name]), batch, ceiling) for name in models}
 

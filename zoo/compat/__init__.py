@@ -27,7 +27,7 @@ CACHE = next(n for n in CACHE_NAMES if n in inspect.signature(transformers.Llama
 # The method of GenerationMixin that runs greedy search and sampling, once `generate` has prepared everything.
 SAMPLE_METHOD = "_sample"
 CRITERIA_METHOD = "_get_stopping_criteria"
-STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", SAMPLE_METHOD)
+STEP_METHODS = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", SAMPLE_METHOD)
 
 # A decoder whose signature lacks these swallows them, or hands them to its loss.
 IDLE_KEYWORDS = frozenset(

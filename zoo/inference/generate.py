@@ -104,6 +104,7 @@ def fused_assisted(
     config = generation_config
     rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
     is_served = len(input_ids) == 1 and not synced_gpus and assistant_tokenizer is None and not rules.run_user_code
+    is_served = is_served and config.prefill_chunk_size is None  # which transformers' loop ignores
     if not is_served or (found := _bind(model, config, input_ids, arguments)) is None:
         return by_transformers()
     binding, head = found

@@ -68,7 +68,7 @@ def find_codes(model: Any, stored: StoredWeights | None, scheme: str | None) -> 
         return with_scheme(model, stored, scheme).codes(model)
     if scheme:
         require_quantizable(model, scheme)
-    sources = {}
+    sources: dict[Tensor, Coded] = {}
     for prefix, part in parts_of(model).items():
         planned = plan(part, scheme) if scheme else {}
         for name, weight in part.named_parameters():
@@ -102,5 +102,5 @@ def saving_quantized(original: Callable[..., Any], model: nn.Module, /, *args: A
     device = next(model.parameters()).device
     if any(map(part_of, model.modules())):
         checkpoint.save_pretrained(model, folder, join_world(device), {}, size, scheme)
-    elif is_writer:
+    elif model.should_save_on_this_rank(is_writer) if isinstance(model, PreTrainedModel) else is_writer:
         checkpoint.save_pretrained(model, folder, World(0, 1, 1, device), {}, size, scheme)

@@ -55,7 +55,7 @@ def place(
 
 def memory_for_codes(weights: Iterable[tuple[Sequence[int], int]], device: torch.device) -> Callable[..., Tensor]:
     """The `empty` with which to allocate quantized weights of these shapes and bits."""
-    sizes = []
+    sizes: list[int] = []
     for (*stack, width), bits in weights:
         groups = -(-math.prod(stack) // PANEL) * PANEL * -(-width // GROUP)
         sizes += groups * GROUP * bits // 8, groups * torch.float16.itemsize

@@ -105,23 +105,28 @@ def quantized(model: nn.Module, scheme: str, device: torch.device, prefix: str =
     try:
         for module, name, weight in slots:
             module.register_parameter(name, codes.get(id(weight), weight))
-        for weight, data in pinning:
+        for small, data in pinning:
             with torch.inference_mode(data.is_inference()):
-                weight.data = data.clone()
+                small.data = data.clone()
         yield
     except BaseException:
         for module, name, weight in slots:
             module.register_parameter(name, weight)
-        for weight, data in pinning:
-            weight.data = data
+        for small, data in pinning:
+            small.data = data
         raise
 
 
 def guard_loading(model: nn.Module) -> None:
     """`load_state_dict` would overwrite all other weights, and only then report the quantized ones."""
-    if schemes_in(model) and not vars(model).get(GUARDED):
-        vars(model)[GUARDED] = True
-        model.register_load_state_dict_pre_hook(_refuse_overwriting)
+    for module in model.modules():
+        if (
+            (module is model or isinstance(module, PreTrainedModel))
+            and schemes_in(module)
+            and GUARDED not in vars(module)
+        ):
+            vars(module)[GUARDED] = True
+            module.register_load_state_dict_pre_hook(_refuse_overwriting)
 
 
 def _refuse_overwriting(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
@@ -198,7 +203,7 @@ def _in_decoder(match: Match, policy: DecoderPolicy, scheme: Scheme) -> Found:
     yield from _of_linear(match.outer_head[1] if match.outer_head else own_head, scheme.vocabulary)
 
 
-def _in_blocks(model: nn.Module, policy: type[BlockPolicy], scheme: Scheme) -> Found:
+def _in_blocks(model: Any, policy: type[BlockPolicy], scheme: Scheme) -> Found:
     holders = list(map(model.get_submodule, policy.entries))
     if is_encoder := isinstance(model, PreTrainedModel):  # outside its layers it has only small heads
         kinds = {form.block for form in policy.forms if form not in LAYERS}

@@ -119,6 +119,7 @@ def _open(model: Any, revision: str | None, trust_remote_code: bool) -> tuple[nn
     opened, stored = open_or_load(model, revision, trust_remote_code, takes_pipeline=False)
     if stored and stored.scheme:
         raise UnsupportedError(f"{model} is quantized to {stored.scheme}, and cannot be trained. Train the original.")
+    require_unquantized(opened, "trained")
     return opened, stored
 
 

@@ -59,13 +59,15 @@ class Assistant(Drafter):
     """Draws its guesses where the rejection rule can judge them, and otherwise takes its best token."""
 
     def __init__(
-        self, helper: Helper, tokens: list[int], target: Stack, prices: Prices, rules: Rules, loans: ExitStack
+        self, helper: Helper, tokens: list[int], target: Binding, prices: Prices, rules: Rules, loans: ExitStack
     ) -> None:
         stack = helper.binding.stack
         self._helper, self._tokens, self._prices, self._loans = helper, tokens, prices, loans
         self._rules = replace(rules, settings=replace(rules.settings, greedy=True), unpenalized=0)
-        self._price = min(_size(stack) / _size(target), MAX_PRICE) + prices.token  # to make a guess and check it
-        self._team = target.team if stack.team is None else None  # ranks that each run a copy, which may round apart
+        self._price = min(_size(stack) / _size(target.stack), MAX_PRICE) + prices.token  # to make a guess and check it
+        self._target = target
+        # The ranks that each run a copy, which may round apart.
+        self._team = target.stack.team if stack.team is None else None
         self._draws = not rules.settings.greedy and rules.settings.top_k > 0 and self._team is None
         self._odds, self._trust = Odds(PRIORS), Odds([PRIOR])
         self._guesses: deque[Guess] = deque()  # for the next tokens
@@ -102,9 +104,11 @@ class Assistant(Drafter):
         draft = self._prices.fit([guess.token for guess in self._guesses], self._chances(), room)
         if self._team is None or not self._prices.most_tokens:
             return draft
-        mine = [] if self._team.rank else draft
-        agreed = self._team.largest(*mine, *[-1] * (self._prices.most_tokens - len(mine)))
-        return [token for token in agreed if token >= 0]
+        # Rank 0's counts. It travels as the model's own sums do, which notice a rank that has left.
+        mine = [] if self._team.rank else [token + 1 for token in draft]
+        mine += [0] * (self._prices.most_tokens - len(mine))
+        row = torch.tensor([mine], dtype=torch.float32, device=self._target.stack.layout.device)
+        return [int(token) - 1 for token in self._target.call(ops.all_reduce, row, self._team)[0].tolist() if token]
 
     def _chances(self) -> list[float]:
         return list(accumulate((self._odds.rates[guess.grade] for guess in self._guesses), operator.mul))

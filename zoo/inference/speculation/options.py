@@ -59,7 +59,7 @@ def read_drafting(
         return None
     confidence = assistant.generation_config.assistant_confidence_threshold or 0
     helper = Helper(assistant, *found, confidence, source, source_mask)
-    return functools.partial(Assistant, helper, _real_tokens(input_ids, mask, stack), stack, prices)
+    return functools.partial(Assistant, helper, _real_tokens(input_ids, mask, stack), binding, prices)
 
 
 def _can_assist(assistant: Stack, target: Stack, source: Tensor | None) -> bool:

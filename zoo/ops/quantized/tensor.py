@@ -134,7 +134,7 @@ class Quantized(Tensor):
     def _from_row(self, index: int, shape: Sequence[int]) -> "Quantized":
         return self.but(shape=shape, first_row=self.first_row + index * math.prod(self.shape[1:-1]))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Quantized(bits={self.bits}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __setitem__(self, index: Any, value: Any) -> None:

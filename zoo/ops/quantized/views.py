@@ -26,7 +26,7 @@ class WidenedView(Tensor):
                 raise UnsupportedError(READ_ONLY)
 
             def guarded(x: Tensor) -> Tensor:
-                is_view = type(x) is Tensor and any(torch._C._is_alias_of(x, view) for view in views)
+                is_view = type(x) is Tensor and any(torch._C._is_alias_of(x, view) for view in views)  # type: ignore[attr-defined]
                 return x.as_subclass(cls) if is_view else x
 
             return tree_map_only(Tensor, guarded, result)
