@@ -150,6 +150,7 @@ def test_mistakes_are_found_before_the_weights_are_read(options, message):
 
 
 def test_a_quantized_model_is_refused():
+    shutil.rmtree("model")
     save(zoo.init_inference(tiny(), quantize="int8", verify=False), "model")
     for options in ("", "--lora-rank 2"):
         with pytest.raises(zoo.ZooError, match="quantized, and cannot be trained"):

@@ -151,7 +151,7 @@ def check_compiled(kernels, arch, folder, wide_training=False, wide_quantized=Fa
 
 
 @pytest.mark.parametrize(
-    "card", [pytest.param(c, id=f"sm_{c.arch}", marks=[pytest.mark.slow] * (c.arch == 89)) for c in CARDS]
+    "card", [pytest.param(c, id=f"sm_{c.arch}", marks=[pytest.mark.slow] * (c.arch != 90)) for c in CARDS]
 )
 def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path):
     kernels = kernels_of(card, torch.bfloat16)
@@ -159,6 +159,7 @@ def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path
     check_compiled(kernels, card.arch, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_other_dtypes_compile(dtype, tmp_path):
     check_compiled(kernels_of(CARDS[2], dtype, ["llama-8b"], (1, 16)), 90, tmp_path)

@@ -113,7 +113,13 @@ def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, messa
         # Loaded but never used, so only the sanitizer can tell.
         ("dots.cuh", "+ k, is_inside(k, width))", "+ k, is_inside(k - 1, width))", "heap-buffer-overflow"),
         ("dots.cuh", "stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
-        ("gemv.cu", "() + STATISTICS_FLOATS;", "() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
+        pytest.param(
+            "gemv.cu",
+            "() + STATISTICS_FLOATS;",
+            "() + STATISTICS_FLOATS + 1;",
+            "heap-buffer-overflow",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_sanitizers_catch_an_index_off_by_one(tmp_path, file, old, new, message):

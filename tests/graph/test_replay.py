@@ -5,8 +5,9 @@ from transformers import AutoModel
 import zoo
 from tests.models import FAMILIES, assert_fused, assert_same_tokens, fuse, left_padded, pair, prompt, tiny
 from zoo.graph.pool import MAX_IDLE, Pool
+from zoo.graph.replay import CpuReplay
 from zoo.inject.injection import injection_of
-from zoo.ops.cpu import CpuBackend, Recorder
+from zoo.ops.cpu import CpuBackend
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_beam_search_replays_too(native_calls):
 def test_one_recording_serves_every_prompt_cache_size_and_setting(monkeypatch):
     plain, model = pair()
     assert_same_tokens(plain, model, prompt(2, 3))
-    monkeypatch.delattr(Recorder, "__init__")  # a new recording would now fail
+    monkeypatch.setattr(CpuReplay, "__init__", None)  # a new recording would now fail
     assert_same_tokens(plain, model, **left_padded(4, 30), max_new_tokens=300, repetition_penalty=1.3)
     assert_fused(model)
 
