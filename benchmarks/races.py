@@ -149,7 +149,8 @@ def lookup(lineup: Lineup, rounds: int) -> list[Comparison]:
         greedy = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": new_tokens}
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), **greedy, **options)[0].tolist()
 
-    def speed(prompt: Tensor, options: dict[str, int]) -> float:
+    def speed(prompt: Tensor, options: dict[str, Any]) -> float:
+        torch.manual_seed(0)
         return time_generate(model, prompt, new_tokens, **options).tokens_per_second
 
     for case, text, target in (("repeats", texts.quoting, 1.8), ("does not repeat", texts.unquoting, 0.95)):
@@ -167,6 +168,10 @@ def lookup(lineup: Lineup, rounds: int) -> list[Comparison]:
             assert abs(gap) <= rounding, f"lookup changed token {at}, which was no near-tie"
         rate = race({name: [partial(speed, prompt, options)] for name, options in settings.items()}, rounds)
         found.append(Comparison(f"Lookup, {case}", rate["lookup"], "zoo without it", rate["plain"], target))
+    # A greedy answer still repeats enough pairs of tokens to gain. This one shows what guessing in vain costs.
+    sampling, prompt = {"do_sample": True, "temperature": 1.5, "top_k": 50}, texts.unquoting(lineup.tokenizer)
+    rate = race({name: [partial(speed, prompt, sampling | options)] for name, options in settings.items()}, rounds)
+    found.append(Comparison("Lookup, sampled", rate["lookup"], "zoo without it", rate["plain"], 0.95))
     return found
 
 
