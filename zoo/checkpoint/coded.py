@@ -14,7 +14,7 @@ from zoo import ops
 from zoo.checkpoint.rows import gather_parts
 from zoo.checkpoint.stored import PIECE, InMemory, Stored
 from zoo.errors import UnsupportedError
-from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, return_freed_memory
+from zoo.ops.cpu.memory import allocator, return_freed_memory
 from zoo.ops.quantized import GROUP, Quantized, Rows
 from zoo.ops.quantized.codes import count_groups
 from zoo.ops.quantized.making import quantize_rows
@@ -143,9 +143,8 @@ def give_codes(
         first_column = source.part(split, rank)[1][0] % GROUP
         return Quantized.allocate(shape[::step], source.bits, old[name].dtype, empty, first_column)
 
-    sizes = [t.nbytes for q in (allocate(name, _on("meta")) for name in old) for t in (q.words, q.scales)]
-    has_arena = device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE
-    empty, new = Arena.holding(sizes).empty if has_arena else _on(device), {}
+    outlines = (allocate(name, allocator(torch.device("meta"))) for name in old)
+    empty, new = allocator(device, [t.nbytes for q in outlines for t in (q.words, q.scales)]), {}
     for name in tqdm(old, desc="Loading quantized weights") if progress and old else old:
         source, weight, first = sources[old[name]], allocate(name, empty), 0
         spans, columns = source.part(splits.get(name), rank)
@@ -179,7 +178,3 @@ def _groups_of(columns: Span) -> Span:
 
 def _cuts_columns(split: Split, shape: Sequence[int], is_transposed: bool) -> bool:
     return split.dim == (0 if is_transposed else len(shape) - 1)
-
-
-def _on(device: torch.device | str) -> Callable[..., Tensor]:
-    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)

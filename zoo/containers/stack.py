@@ -56,12 +56,10 @@ class Stack:
         ropes = {} if self.rotary is None or frequencies is None else self.rotary.tables(positions, frequencies)
         return Context(cache, ropes, memory)
 
-    def forward(self, inputs: Tensor, positions: Tensor, context: Context, trace: list[Tensor] | None = None) -> Tensor:
-        """The last block's output. `trace` collects each block's input."""
+    def forward(self, inputs: Tensor, positions: Tensor, context: Context) -> Tensor:
+        """The last block's output."""
         x = self.embedding(inputs, positions)
         for block in self.blocks:
-            if trace is not None:
-                trace.append(x)
             x = block.forward(x, context)
         return x
 

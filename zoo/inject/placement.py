@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
-from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, is_in_arena, return_freed_memory
+from zoo.ops.cpu.memory import HAS_HUGE_PAGES, HUGE_PAGE, Arena, allocator, is_in_arena, return_freed_memory
 from zoo.ops.diffusion.stacking import is_stacked, stack_into, whole_of
 from zoo.ops.quantized import GROUP, PANEL, Quantized
 
@@ -59,9 +59,7 @@ def memory_for_codes(weights: Iterable[tuple[Sequence[int], int]], device: torch
     for (*stack, width), bits in weights:
         groups = -(-math.prod(stack) // PANEL) * PANEL * -(-width // GROUP)
         sizes += groups * GROUP * bits // 8, groups * torch.float16.itemsize
-    if device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE:
-        return Arena.holding(sizes).empty
-    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
+    return allocator(device, sizes)
 
 
 def _move_codes(weights: list[Quantized]) -> None:

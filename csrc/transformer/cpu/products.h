@@ -1,5 +1,5 @@
-// The two inner loops behind every matrix product. Both read weights (and keys) as they are stored,
-// one row per output, so nothing needs a packed second copy.
+// Two inner loops that read weights and keys as they are stored, one row per output. strips.h has that of large
+// projections.
 //
 //   dots()   few tokens, bound by memory: lanes run along the summed dimension.
 //   outer()  many tokens, bound by arithmetic: lanes run along tokens, and weights are broadcast.

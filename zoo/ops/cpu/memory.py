@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -47,6 +48,13 @@ class Arena(mmap.mmap):
 
 
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+def allocator(device: torch.device, sizes: list[int] | None = None) -> Callable[..., Tensor]:
+    """An `empty(shape, dtype)`. Given the sizes of all that it is to make, it uses an arena where that pays."""
+    if sizes and device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE:
+        return Arena.holding(sizes).empty
+    return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
 def is_in_arena(tensor: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """Quantizes a matrix, a few rows at a time."""
 
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +9,7 @@ from zoo.errors import InputError
 from zoo.ops.abi import abi
 from zoo.ops.backends import cpu_backend
 from zoo.ops.cpu.library import usable_isas
+from zoo.ops.cpu.memory import allocator
 from zoo.ops.quantized.codes import Rows, in_groups
 from zoo.ops.quantized.rounding import TRIALS, round_rows
 from zoo.ops.quantized.tensor import PIECE, Quantized
@@ -33,8 +33,7 @@ def quantize_rows(matrix: Tensor, bits: int, name: str = "A weight") -> Iterator
 
 def quantize(weight: Tensor, bits: int, dtype: torch.dtype | None = None, name: str = "A weight") -> Quantized:
     """`weight` is [features, width], or a stack of such."""
-    empty = functools.partial(_empty, device=weight.device)
-    result = Quantized.allocate(weight.shape, bits, dtype or weight.dtype, empty)
+    result = Quantized.allocate(weight.shape, bits, dtype or weight.dtype, allocator(weight.device))
     for first, rows in quantize_rows(weight.flatten(0, -2), bits, name):
         result.write_rows(first, rows)
     return result
@@ -52,7 +51,3 @@ def round_natively(matrix: Tensor, bits: int, isa: str | None = None) -> Rows:
     args.words, args.scales = rows.words.data_ptr(), rows.scales.data_ptr()
     cpu_backend(isa or usable_isas()[0]).launch(args)
     return rows
-
-
-def _empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
