@@ -23,6 +23,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from zoo import compat
 from zoo.checkpoint import staging
+from zoo.compat.lora import is_adapter
 from zoo.errors import UnsupportedError, ZooWarning
 
 Tensors = dict[str, Tensor]
@@ -56,7 +57,7 @@ def _is_diffusers_model(module: nn.Module) -> bool:
 
 def _has_diffusers_adapter(module: Any) -> bool:
     """From `add_adapter` or `load_lora_weights`. One that was unloaded may have left its config behind."""
-    return _is_diffusers_model(module) and any(hasattr(part, "base_layer") for part in module.modules())
+    return _is_diffusers_model(module) and any(map(is_adapter, module.modules()))
 
 
 def _has_adapter(module: nn.Module) -> bool:
@@ -104,7 +105,7 @@ def _trace(outline: Tensors, stored: Tensors) -> tuple[list[Unit], Tensors]:
 
 def plan_quantized(module: Any, outline: Tensors, folder: Path) -> list[Unit]:
     """Like `plan`. No library reads the result, so all stays as the model names and holds it."""
-    if wrapped := [name for name, part in module.named_modules() if hasattr(part, "base_layer")]:
+    if wrapped := [name for name, part in module.named_modules() if is_adapter(part)]:
         raise UnsupportedError(
             f"An adapter wraps {wrapped[0]}, and quantized files hold none. Save it with PEFT, and unload it."
         )

@@ -2,17 +2,14 @@
 
 import os
 import statistics
-import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME
 from transformers.utils.logging import tqdm
@@ -20,6 +17,7 @@ from transformers.utils.logging import tqdm
 from zoo import compat
 from zoo.checkpoint.coded import Coded, Coding, Rounded, give_codes
 from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers
+from zoo.checkpoint.empty import build_empty, parameters_on_meta
 from zoo.checkpoint.files import find_file, find_weights, refuse_missing
 from zoo.checkpoint.held import held_parameters
 from zoo.checkpoint.load import find_model, load_model, loading
@@ -139,7 +137,7 @@ def load_quantized_part(
         weights.fill(part, torch.device("cpu"))
         return part
     scheme, stored = read_quantized(name, revision)
-    with _parameters_on_meta():
+    with parameters_on_meta():
         model = cls.from_config({key: value for key, value in config.items() if key != MARK})
     state, plain = model.state_dict(keep_vars=True), {k: t for k, t in stored.items() if not isinstance(t, Coded)}
     refuse_missing(name, state.keys() - stored.keys())
@@ -185,29 +183,6 @@ def _read_headers(name: str, config: Any, revision: str | None) -> dict[str, Sto
     if not (stored := find_weights(name, revision)):
         raise _unsupported(name, NO_FILES)
     return stored
-
-
-@contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Only parameters go to the meta device, each before it is initialized. Buffers are computed as usual."""
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
-        yield
-
-
-def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
-    with _parameters_on_meta():
-        if issubclass(loader, PreTrainedModel):
-            return compat.build_model(loader, config, dtype)
-        is_remote = trust_remote_code and loader.__name__ in getattr(config, "auto_map", ())
-        options = {"code_revision": revision} if is_remote else {}
-        return loader.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **options)
 
 
 def read_generation_config(name: str, revision: str | None) -> GenerationConfig:

@@ -27,6 +27,23 @@ def base_model(model: Any) -> Any:
     return model.get_base_model()
 
 
+def is_adapter(module: Any) -> bool:
+    """Whether it wraps a layer, as those of all of PEFT's methods do."""
+    return "base_layer" in getattr(module, "_modules", ())
+
+
+def base_of(module: Any) -> Any:
+    """The module inside any adapters."""
+    while is_adapter(module):
+        module = module.base_layer
+    return module
+
+
+def is_plain_lora(module: Any) -> bool:
+    """Whether it only adds to a linear layer's output, and so never reads that layer's weight."""
+    return _kind(module) == LINEAR and not module.lora_variant and not module.merged
+
+
 def unwrap(module: Any) -> tuple[nn.Module, tuple[Any, ...]]:
     """The module that is called now, and the LoRA layers around it."""
     layers = []

@@ -13,12 +13,13 @@ from transformers.utils.logging import tqdm
 
 from zoo import compat
 from zoo.checkpoint import layout
+from zoo.checkpoint.empty import empty_model
 from zoo.checkpoint.export import parse_size
 from zoo.checkpoint.files import find_file
 from zoo.checkpoint.load import loading, model_class
 from zoo.checkpoint.quantized_files import Manifest
 from zoo.checkpoint.rank_shards import rank_file, write_manifest
-from zoo.checkpoint.sliced import build_empty, is_quantized
+from zoo.checkpoint.sliced import is_quantized
 from zoo.checkpoint.stacked import find_stacks
 from zoo.convert.destination import check_destination, staged
 from zoo.convert.detect import Found, detect, quantized_source
@@ -113,8 +114,8 @@ def _empty_model(name: str, found: Found) -> Any:
     config = found.source.config
     if is_quantized(config):
         raise quantized_source(name)
-    with loading(name), torch.device("meta"):
-        model = build_empty(model_class(config, False), config, torch.float32, None, False)
+    with loading(name):
+        model = empty_model(name, config, model_class(config, False), None, False)
     if found.generation_config is not None and model.can_generate():
         model.generation_config = found.generation_config
     return model

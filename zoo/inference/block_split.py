@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat
+from zoo.compat.lora import is_adapter
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks import probe
 from zoo.inject.blocks.kinds import class_kind, kind_of
@@ -78,7 +79,7 @@ def _plan(path: str, model: nn.Module, policy: type[BlockPolicy], size: int) -> 
     if refusal := policy.refusal(model):
         raise UnsupportedError(f"zoo cannot split {path or type(model).__name__}: {refusal}. Pass a tp_plan.")
     for name, module in model.named_modules():
-        if "base_layer" in module._modules:
+        if is_adapter(module):
             raise UnsupportedError(f"An adapter wraps {join(path, name)}, so the model cannot be split. {FUSE_LORA}")
         if form := forms.get(class_kind(module)):
             chains = [chain for chain in form.chains(BlockReader(module, kind_of)) if chain.add_to(split.plan)]

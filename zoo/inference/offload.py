@@ -15,18 +15,18 @@ from zoo.checkpoint import StoredWeights, open_model
 from zoo.checkpoint.diffusion import FromDiffusersError
 from zoo.checkpoint.extents import Extents
 from zoo.checkpoint.sliced import NO_FILES
+from zoo.compat.lora import is_adapter
 from zoo.disk import IS_SUPPORTED, ScratchFile
 from zoo.errors import InputError, LoadError, UnsupportedError
 from zoo.inference.quantized_io import save_piecewise
 from zoo.inject.install import require_unquantized, wanted_dtypes
-from zoo.inject.match import find_matches, join
+from zoo.inject.match import decoders, join
 from zoo.inject.offload.weight import READ_ONLY, InHost, Offloaded, Source, offloaded_in, set_parameters
 from zoo.inject.placement import allocate
 from zoo.inject.swap import extend
 from zoo.observe.memory import require_memory
 from zoo.ops.cpu.memory import is_in_arena, return_freed_memory
 from zoo.ops.cuda.compiler import cache_folder
-from zoo.policies.seq2seq import Seq2SeqPolicy
 
 PLACES = ("cpu", "disk")
 ONLY_DECODERS = "offload streams the blocks of a decoder-only model that has a policy"
@@ -102,16 +102,14 @@ def _open(
 
 def _streamed_weights(model: Any) -> dict[str, nn.Parameter]:
     """By name. Vectors are too small to be worth a read, and a weight that several modules share stays too."""
-    matches = list(find_matches(model, {})) if isinstance(model, nn.Module) else []
-    decoders = [match for match in matches if not issubclass(match.policy, Seq2SeqPolicy)]
-    if not decoders:
+    if not (matches := decoders(model) if isinstance(model, nn.Module) else []):
         raise UnsupportedError(f"{ONLY_DECODERS}, and {type(model).__name__} is none. Leave offload out.")
     require_unquantized(model, "offloaded")
     if compat.is_offloaded(model):
         raise InputError("A device_map or accelerate offloads this model already. Pass its name or folder instead.")
-    if any("base_layer" in module._modules for module in model.modules()):
+    if any(map(is_adapter, model.modules())):
         raise UnsupportedError("An adapter cannot be merged into offloaded weights. Call merge_and_unload() first.")
-    prefixes = tuple(f"{join(match.root_path, match.backbone_path, match.policy.blocks)}." for match in decoders)
+    prefixes = tuple(f"{join(match.root_path, match.backbone_path, match.policy.blocks)}." for match in matches)
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     return {
         name: weight

@@ -75,6 +75,11 @@ def find_matches(
         yield from find_matches(child, skipped, join(path, name), around, noted)
 
 
+def decoders(model: nn.Module) -> list[Match]:
+    """Those that have no encoder."""
+    return [match for match in find_matches(model, {}) if not issubclass(match.policy, Seq2SeqPolicy)]
+
+
 def find_block_models(
     module: nn.Module, path: str = "", trains: bool = False
 ) -> Iterator[tuple[str, nn.Module, type[BlockPolicy]]]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zoo.compat.experts import DOWN, GATE_UP, are_plain
+from zoo.compat.lora import base_of, is_adapter
 from zoo.errors import InputError, UnsupportedError
 from zoo.inject.match import Match, find_block_models, find_matches, join, parts_of
 from zoo.inject.placement import memory_for_codes
@@ -21,7 +22,7 @@ from zoo.ops.quantized.making import quantize_rows
 from zoo.policies.blocks.form import BlockPolicy
 from zoo.policies.blocks.layers import LAYERS
 from zoo.policies.decoder import DecoderPolicy, count_blocks
-from zoo.policies.reader import Reader, base_of, is_linear
+from zoo.policies.reader import Reader, is_linear
 from zoo.policies.seq2seq import Seq2SeqPolicy
 
 
@@ -162,7 +163,7 @@ def _quantize(name: str, weight: Tensor, how: Planned, device: torch.device, emp
 
 def _require_merged(model: nn.Module) -> None:
     for match in find_matches(model, {}):
-        if adapted := [path for path, module in match.backbone.named_modules() if base_of(module) is not module]:
+        if adapted := [path for path, module in match.backbone.named_modules() if is_adapter(module)]:
             raise InputError(
                 f"An adapter wraps {adapted[0]}, and could not be merged into quantized weights. "
                 "Call merge_and_unload() first."

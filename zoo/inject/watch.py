@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zoo import compat
+from zoo.compat.lora import is_adapter
 from zoo.inject.offload.weight import Offloaded
 from zoo.inject.swap import original_class
 from zoo.ops.quantized import Quantized
@@ -99,7 +100,7 @@ def find_obstacle(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
             return "the model is in training mode; call eval()"
         if compat.has_user_hooks(module):
             return f"a hook is set on {name}"
-        if "base_layer" in module._modules:
+        if is_adapter(module):
             return f"an adapter wraps {name}; call merge_and_unload()"
         if patch := find_patch(module, name):
             return patch

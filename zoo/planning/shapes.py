@@ -11,11 +11,12 @@ from torch import nn
 from transformers import AutoConfig
 
 from zoo.checkpoint.diffusion import FromDiffusersError
+from zoo.checkpoint.empty import empty_model
 from zoo.checkpoint.load import find_model, loading, model_class
 from zoo.checkpoint.sliced import is_quantized
 from zoo.containers.training import TrainingMixture
 from zoo.errors import UnsupportedError
-from zoo.inject.match import join
+from zoo.inject.match import decoders, join
 from zoo.parallel.holdings import Holding
 from zoo.parallel.layout import Sizes
 from zoo.parallel.split import head_spans
@@ -23,9 +24,8 @@ from zoo.planning.job import GB
 from zoo.policies.description import Separate
 from zoo.policies.training import TrainingStack
 from zoo.training.config import read_settings
-from zoo.training.parallel.fit import Fitter, empty_model
+from zoo.training.parallel.fit import Fitter
 from zoo.training.parallel.placement import Placement
-from zoo.training.parallel.sequence import decoders
 
 
 @dataclass(frozen=True)

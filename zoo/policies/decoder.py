@@ -9,6 +9,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from zoo import compat, ops
+from zoo.compat.lora import base_of
 from zoo.containers import Container, Stack
 from zoo.containers.parts import MLP, Attention, Embedding, Mixture, Rotary
 from zoo.errors import UnsupportedError
@@ -16,7 +17,7 @@ from zoo.ops.quantized import memory_of
 from zoo.parallel.layers import part_of
 from zoo.parallel.split import head_spans
 from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Gated, Packed, StackSpec, StackWeights
-from zoo.policies.reader import Reader, base_of
+from zoo.policies.reader import Reader
 
 
 class DecoderPolicy:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from zoo import compat, ops
 from zoo.compat.experts import DOWN, GATE_UP, are_plain
+from zoo.compat.lora import base_of
 from zoo.containers.parts import Rotary
 from zoo.errors import UnsupportedError
 from zoo.ops.quantized import Quantized
@@ -34,13 +35,6 @@ PLAIN_LINEARS = ("FalconLinear",)
 
 def is_linear(cls: type) -> bool:
     return cls in (nn.Linear, Conv1D) or cls.__name__ in PLAIN_LINEARS
-
-
-def base_of(module: Any) -> Any:
-    """The module inside any adapters."""
-    while "base_layer" in getattr(module, "_modules", ()):
-        module = module.base_layer
-    return module
 
 
 class Reader:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from zoo import compat
+from zoo.compat.lora import base_of, is_adapter
 from zoo.containers import Container
 from zoo.containers.parts import Mixture, Rotary
 from zoo.containers.training import Adapted, AdaptedExperts, Ends, TrainingAttention, TrainingMixture, TrainingMLP
@@ -18,7 +19,7 @@ from zoo.errors import UnsupportedError
 from zoo.parallel.layers import part_of
 from zoo.policies.decoder import DecoderPolicy, build_block, build_embedding, build_rotary, count_blocks, read_norm
 from zoo.policies.description import Dropouts, Experts
-from zoo.policies.reader import Reader, base_of
+from zoo.policies.reader import Reader
 
 
 class LiveReader(Reader):
@@ -37,7 +38,7 @@ class LiveReader(Reader):
         return super().router(path) if base is module else Adapted(self.called(path), len(base.weight))
 
     def experts(self, names: Experts) -> Any:
-        if base_of(module := self.find(names.experts)) is module:
+        if not is_adapter(self.find(names.experts)):
             return super().experts(names)
         return AdaptedExperts(self.called(names.experts), *self._routing(names.router))
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat
+from zoo.compat.lora import base_of, is_adapter
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks.entry import entry_forward, forget_recordings
 from zoo.inject.blocks.forward import block_forward
@@ -24,7 +25,6 @@ from zoo.inject.swap import Override, original_class, swap
 from zoo.ops import DTYPES
 from zoo.policies.blocks.form import Form
 from zoo.policies.blocks.layers import ConvForm
-from zoo.policies.blocks.reader import base_layer
 
 Read = Callable[[Tensor], Tensor]
 
@@ -143,9 +143,9 @@ def place_blocks(model: nn.Module, huge_pages: bool) -> None:
     for module, block in _blocks(model):
         with suppress(AttributeError):  # a part was replaced
             stacks += filter(all, block.form.stacks(module))
-    weights = [[getattr(base_layer(layer), "weight", None) for layer in layers] for layers in stacks]
+    weights = [[getattr(base_of(layer), "weight", None) for layer in layers] for layers in stacks]
     # Adapters view and save their weights as if those were contiguous.
-    adapted = {inner for module in model.modules() if base_layer(module) is not module for inner in module.modules()}
+    adapted = {inner for module in model.modules() if is_adapter(module) for inner in module.modules()}
     place(model, huge_pages, channels_last=conv_weights(model, outside=adapted), stacks=weights)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat
+from zoo.compat.lora import base_of
 from zoo.errors import OutOfMemoryError
 from zoo.inject.blocks.kinds import kind_of
 from zoo.inject.noise import noise_of, rounding_activations
@@ -16,7 +17,7 @@ from zoo.ops import DTYPES
 from zoo.ops.diffusion import DiffusionOps
 from zoo.ops.quantized import exact_products
 from zoo.policies.blocks.form import Form, Run
-from zoo.policies.blocks.reader import BlockReader, base_layer
+from zoo.policies.blocks.reader import BlockReader
 
 TOLERANCE = 1e-4  # of what the block adds to its input, in float32
 GPU_TOLERANCE = 4e-3  # cuDNN rounds to TF32 by default
@@ -108,7 +109,7 @@ def plain_copy(form: type[Form], block: nn.Module, convert: Callable[[Tensor], T
     """In eval mode, and without adapters, hooks, patches or anything of zoo's."""
 
     def copy_of(module: Any) -> nn.Module:
-        module = base_layer(module)
+        module = base_of(module)
         cls = original_class(module)
         copy = object.__new__(cls)
         own = {name: value for name, value in vars(module).items() if not name.startswith("_zoo")}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.compat import tracing
+from zoo.compat.lora import is_adapter
 from zoo.errors import KernelError, UnsupportedError
 from zoo.inject.swap import original_class
 from zoo.inject.traced.forms import Form, TracedGatedMLP, Weights, match_form
@@ -150,7 +151,7 @@ class Site:
     ) -> Fit:
         reading = self._reading
         assert self.sites is not None and reading is not None
-        if any("base_layer" in layer._modules for layer in reading.layers.values()):
+        if any(map(is_adapter, reading.layers.values())):
             raise UnsupportedError("an adapter wraps one of its layers")
         others = list(inspect.signature(original_class(module).forward).parameters.values())[2:]
         if any(x.default is x.empty and x.kind == x.POSITIONAL_OR_KEYWORD for x in others):

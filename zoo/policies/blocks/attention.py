@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from zoo.compat.lora import base_of
 from zoo.containers.blocks import AttentionContainer, ImageAttentionContainer, channels_first
 from zoo.errors import UnsupportedError
 from zoo.policies.blocks.form import Form, Noise, Run, refuse_extras
-from zoo.policies.blocks.reader import BlockReader, base_layer
+from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import Chain
 
 STOCK_PROCESSORS = ("AttnProcessor2_0", "AttnProcessor")
@@ -26,7 +27,7 @@ def read_attention(read: BlockReader, attention: Any) -> AttentionContainer:
     for name in OTHER_PARTS:
         read.require(getattr(attention, name) is None, f"attention with {name}")
     read.require(attention.to_out is not None and attention.inner_dim == attention.inner_kv_dim, "this attention")
-    head_dim, rest = divmod(getattr(base_layer(attention.to_q), "out_features", attention.inner_dim), attention.heads)
+    head_dim, rest = divmod(getattr(base_of(attention.to_q), "out_features", attention.inner_dim), attention.heads)
     read.require(not rest, "heads that do not divide their projection")
     return AttentionContainer(
         query=read.linear(attention.to_q),

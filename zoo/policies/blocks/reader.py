@@ -96,10 +96,3 @@ class BlockReader:
                 self.require(is_dense and tensor.dtype in ops.DTYPES, "a weight that is no ordinary float tensor")
                 self.weights.append(tensor)
         return pair
-
-
-def base_layer(module: Any) -> Any:
-    """The layer that an adapter wraps, or the layer itself."""
-    while "base_layer" in module._modules:
-        module = module.base_layer
-    return module

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
+from zoo.compat.lora import base_of
 from zoo.containers.blocks.encoder import Expansion, Update
 from zoo.containers.blocks.t5 import BiasedAttention, FeedForward, T5BlockContainer
 from zoo.errors import UnsupportedError
 from zoo.parallel.split import Split
 from zoo.policies.blocks.encoder import PASSING_KEYWORDS, find
 from zoo.policies.blocks.form import Form, Noise, Run, refuse_extras
-from zoo.policies.blocks.reader import BlockReader, base_layer
+from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import Chain, randomness_of
 from zoo.policies.sharding import ShardPlan
 
@@ -156,7 +157,7 @@ def _read_mlp(read: BlockReader, layer: Any) -> FeedForward:
     norm = _read_norm(read, read.bypass(layer, "T5LayerFF"))
     mlp = read.bypass(find(layer, "DenseReluDense"), "T5DenseGatedActDense", "T5DenseActDense")
     first, up = (mlp.wi, None) if hasattr(mlp, "wi") else (mlp.wi_0, mlp.wi_1)
-    types = [getattr(find(base_layer(x), "weight"), "dtype", None) for x in (first, mlp.wo)]
+    types = [getattr(find(base_of(x), "weight"), "dtype", None) for x in (first, mlp.wo)]
     widens = types == [torch.float16, torch.float32]
     read.require(widens or (types[0] == types[1] and types[0] in ops.DTYPES), f"an MLP of {types[0]} and {types[1]}")
     return FeedForward(

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from zoo import ops
 from zoo.compat.experts import DOWN, GATE_UP
+from zoo.compat.lora import is_adapter
 from zoo.errors import InputError, UnsupportedError
+from zoo.inject.match import decoders
 from zoo.ops.training import Kernels
 from zoo.ops.training.experts import in_order, mix_by, run_experts
 from zoo.parallel import World, exchanges
 from zoo.parallel.holdings import Holding
 from zoo.parallel.split import Split, even_spans
-from zoo.policies.reader import Reader, base_of
+from zoo.policies.reader import Reader
 from zoo.training.fusion.state import Training
-from zoo.training.parallel.sequence import decoders
 from zoo.training.zero.unison import mark_exchange
 
 
@@ -29,7 +30,7 @@ def plan_spread(model: nn.Module, size: int, holdings: dict[str, Holding]) -> li
         for index in range(len(reader.find(match.policy.blocks)) if names else 0):
             if not names or not (block := reader.within(f"{match.policy.blocks}.{index}")).has_experts(names):
                 continue
-            if base_of(module := block.find(names.experts)) is not module:
+            if is_adapter(module := block.find(names.experts)):
                 raise UnsupportedError(
                     f"ep_size cannot spread {paths[module]}, as the adapter on it needs all experts. "
                     "Put adapters on the attention only, or leave out ep_size."

@@ -12,15 +12,15 @@ import torch
 from torch import nn
 
 from zoo.checkpoint.diffusion import CONFIG, FromDiffusersError
+from zoo.checkpoint.empty import empty_model
 from zoo.checkpoint.files import read_config
 from zoo.checkpoint.load import find_model, loading
-from zoo.checkpoint.sliced import build_empty
 from zoo.errors import InputError, LoadError, UnsupportedError
+from zoo.inject.match import decoders
 from zoo.parallel.layout import Sizes
 from zoo.policies.training import TrainingStack
 from zoo.training.config import Settings
 from zoo.training.parallel.placement import Placement, plan_placement, require_fused
-from zoo.training.parallel.sequence import decoders
 
 SUGGESTIONS = 3
 REFUSALS = InputError, UnsupportedError
@@ -72,12 +72,6 @@ def require_fit_by_config(
     if settings.sizes != Sizes() and isinstance(source, (str, os.PathLike)):
         with suppress(LoadError):  # opening it says more
             require_fit(_shapes_of(source, revision, trust_remote_code), settings, ranks)
-
-
-def empty_model(name: str, config: Any, loader: Any, revision: str | None, trust_remote_code: bool) -> nn.Module:
-    """A transformers model on the meta device, buffers and all."""
-    with loading(name), torch.device("meta"):
-        return build_empty(loader, config, torch.float32, revision, trust_remote_code)
 
 
 def divisors(number: int) -> list[int]:

@@ -3,14 +3,9 @@
 from torch import nn
 
 from zoo.errors import InputError, UnsupportedError
-from zoo.inject.match import Match, find_matches
+from zoo.inject.match import decoders
 from zoo.parallel.layout import Sizes
 from zoo.parallel.split import head_spans
-from zoo.policies.seq2seq import Seq2SeqPolicy
-
-
-def decoders(model: nn.Module) -> list[Match]:
-    return [match for match in find_matches(model, {}) if not issubclass(match.policy, Seq2SeqPolicy)]
 
 
 def check_heads(model: nn.Module, sizes: Sizes) -> None:

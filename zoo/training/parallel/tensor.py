@@ -7,15 +7,16 @@ from typing import Any
 from torch import nn
 
 from zoo import ops
+from zoo.compat.lora import base_of, is_adapter, is_plain_lora
 from zoo.errors import UnsupportedError
+from zoo.inject.match import decoders
 from zoo.parallel.holdings import Holding
 from zoo.parallel.layers import attach
 from zoo.parallel.layout import Layout
 from zoo.parallel.trained_layers import TrainedPart
 from zoo.policies.decoder import count_blocks
-from zoo.policies.reader import Reader, base_of
+from zoo.policies.reader import Reader
 from zoo.policies.sharding import ShardPlan, add_policy
-from zoo.training.parallel.sequence import decoders
 from zoo.training.parallel.tensor_blocks import add_other_model
 
 
@@ -23,11 +24,9 @@ class _ThroughLora(Reader):
     """Finds the layer inside a LoRA. That one is split, and its hooks show the adapter whole features."""
 
     def find(self, path: str) -> Any:
-        base = base_of(module := super().find(path))
-        is_lora = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
-        if base is not module and not (is_lora and not module.lora_variant and not module.merged):
+        if is_adapter(module := super().find(path)) and not is_plain_lora(module):
             raise UnsupportedError(f"The adapter on {self.prefix}{path} needs the whole weight. Use plain LoRA.")
-        return base
+        return base_of(module)
 
 
 @dataclass

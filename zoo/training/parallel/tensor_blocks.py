@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zoo import compat
+from zoo.compat.lora import base_of, is_adapter, is_plain_lora
 from zoo.errors import UnsupportedError
 from zoo.inference.block_split import splittable
 from zoo.inference.seq2seq_split import add_seq2seq, keep_local
@@ -26,7 +27,6 @@ from zoo.parallel.layers import part_of
 from zoo.policies.blocks.form import BlockPolicy, Form
 from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import RANDOMNESS, Chain, randomness_of
-from zoo.policies.reader import base_of
 from zoo.policies.sharding import ShardPlan, plan_by_styles
 from zoo.training.parallel.lockstep import own_randomness
 
@@ -67,7 +67,7 @@ def _require_plain(path: str, block: nn.Module, form: type[Form]) -> None:
     for name, module in list(block.named_modules())[1:]:
         if kind_of(module) != class_kind(module):
             raise UnsupportedError(f"tp_size cannot split {join(path, name)}, a {kind_of(module)}. Remove that first.")
-        if base_of(module) is not module and not _is_plain_lora(module):
+        if is_adapter(module) and not is_plain_lora(module):
             raise UnsupportedError(
                 f"The adapter on {join(path, name)} needs the whole weight. Use plain LoRA on linear layers."
             )
@@ -75,11 +75,6 @@ def _require_plain(path: str, block: nn.Module, form: type[Form]) -> None:
         form(BlockReader(block, _kind_inside_lora))
     except UnsupportedError as reason:
         raise UnsupportedError(f"tp_size splits only fused blocks, and {path} is none: {reason}.") from None
-
-
-def _is_plain_lora(module: Any) -> bool:
-    is_lora = (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
-    return is_lora and not module.lora_variant and not module.merged
 
 
 def _kind_inside_lora(part: Any) -> str:
@@ -97,7 +92,7 @@ def _stay_fused(model: nn.Module, plan: ShardPlan) -> None:
 
 def _keep_local(model: nn.Module, chains: list[Chain]) -> None:
     """An adapter stays whole, and needs whole features. Attentions decide as one, since T5's hand their bias on."""
-    adapted = {base_of(module) for module in model.modules() if base_of(module) is not module}
+    adapted = {base_of(module) for module in model.modules() if is_adapter(module)}
     gathering = {bool(chain.heads) for chain in chains if not adapted.isdisjoint((*chain.first, chain.last))}
     keep_local(local := [chain for chain in chains if bool(chain.heads) not in gathering])
     for dropper in (chain.dropper for chain in local if chain.dropper is not None):
