@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,20 +16,32 @@ from zoo.training.config import Settings
 MULTIPLIER = "zoo_lr_multiplier"  # a group's key. Scripts use the plainer names for multipliers that they apply
 
 
-def group_parameters(model: nn.Module, settings: Settings) -> list[Any]:
+@dataclass(frozen=True)
+class NamedGroups:
+    """As `optimizer=`: the config's optimizer, on these groups. Their "params" are names, which outlast sharding."""
+
+    groups: list[dict[str, Any]]
+
+
+def group_parameters(model: nn.Module, settings: Settings, named: NamedGroups | None = None) -> list[Any]:
     """What to build the optimizer from. Those with no multiplier come first, as their rate is the one reported."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [{"params": trainable}]
+    if named is not None:
+        groups = [group | {"params": list(map(model.get_parameter, group["params"]))} for group in named.groups]
     if settings.decay_norms_and_biases and not settings.lr_multipliers:
-        return trainable
+        return trainable if named is None else groups
     spared, multipliers = _spared(model, settings), choose_multipliers(model, settings)
     members = defaultdict(list)
-    for parameter in trainable:
-        members[multipliers.get(parameter, (-1, 1.0)), parameter in spared].append(parameter)
+    for number, group in enumerate(groups):
+        for parameter in group["params"]:
+            members[multipliers.get(parameter, (-1, 1.0)), number, parameter in spared].append(parameter)
     return [
-        {"params": parameters}
+        groups[number]
+        | {"params": parameters}
         | ({"weight_decay": 0.0} if is_spared else {})
         | ({MULTIPLIER: multiplier} if place >= 0 else {})
-        for ((place, multiplier), is_spared), parameters in sorted(members.items())
+        for ((place, multiplier), number, is_spared), parameters in sorted(members.items())
     ]
 
 

@@ -14,13 +14,14 @@ from zoo.errors import ArgumentError, InputError, UnsupportedError
 from zoo.ops.training import Kernels
 from zoo.training.adamw import FusedAdamW
 from zoo.training.config import Settings
-from zoo.training.groups import choose_multipliers, decay_shares, group_parameters, require_multipliers
+from zoo.training.groups import NamedGroups, choose_multipliers, decay_shares, group_parameters, require_multipliers
 from zoo.training.offload.adamw import DiskAdamW
 from zoo.training.offload.state import files_of
 from zoo.training.schedules import DecaySchedule, build_scheduler
 
 
 def check_choices(model: nn.Module, settings: Settings, optimizer: Any, scheduler: Any) -> None:
+    optimizer = None if isinstance(optimizer, NamedGroups) else optimizer
     if optimizer is not None:
         if not (isinstance(optimizer, Optimizer) or callable(optimizer)):
             raise ArgumentError(
@@ -58,7 +59,8 @@ def build_optimizer(
 ) -> Optimizer:
     if isinstance(given, Optimizer):
         return given
-    groups, spec = group_parameters(model, settings), settings.optimizer
+    named, given = (given, None) if isinstance(given, NamedGroups) else (None, given)
+    groups, spec = group_parameters(model, settings, named), settings.optimizer
     if files := files_of(model):
         return DiskAdamW(groups, kernels, spec.kind == "adamw", files, **spec.params)
     if given is None:
@@ -69,7 +71,7 @@ def build_optimizer(
         raise ArgumentError(f"The optimizer callable returned a {type(built).__name__}, not a torch optimizer.")
     _require_own_parameters(built, model, "Build it from the parameters that the callable is given.")
     if settings.lr_multipliers:
-        require_multipliers(built, group_parameters(model, settings))  # anew, as the callable may have edited its own
+        require_multipliers(built, group_parameters(model, settings, named))  # anew, as the callable may edit its own
     return built
 
 

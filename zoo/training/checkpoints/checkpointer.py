@@ -86,6 +86,7 @@ class Checkpointer:
         self.contents = partial(Contents, module, optimizer, scheduler, scaler, world)
         self.world, self.keep, self.disk = world, keep, files_of(module)
         self.dp_rank = holdings.layout.data.rank if (holdings := holdings_of(module)) else world.rank
+        self.skips_frozen = False  # for a run whose frozen weights come from elsewhere, such as an adapter's base
         self.pending: Background | None = None
         self.group: dist.ProcessGroup | None = None
 
@@ -99,7 +100,7 @@ class Checkpointer:
 
         def describe() -> tuple[Any, ...]:
             check_tag(tag)
-            snapshot = self.contents().snapshot(counters, state)
+            snapshot = self.contents(self.skips_frozen).snapshot(counters, state)
             snapshots.append(snapshot)
             call = tag + " (asynchronous)" * bool(asynchronous)
             return call, snapshot.index, snapshot.offers, snapshot.fingerprints, self.dp_rank
@@ -150,7 +151,9 @@ class Checkpointer:
             finish(self.world.gather)
         return Path(folder) / tag
 
-    def load(self, folder: str | os.PathLike[str], tag: str | None) -> tuple[dict[str, int], Any]:
+    def load(
+        self, folder: str | os.PathLike[str], tag: str | None, weights_only: bool = False
+    ) -> tuple[dict[str, int], Any]:
         """Collective. Returns the counters and the user's state. A refusal leaves the run as it was."""
         root, world = self._claim(folder), self.world
         run = partial(stage, world.gather, f"Loading from {root}")
@@ -158,7 +161,8 @@ class Checkpointer:
         def describe() -> tuple[Any, ...]:
             if tag is not None:
                 check_tag(tag)
-            return tag, generators.fingerprints(generators.capture(world.device)), self.dp_rank
+            call = f"{tag} (weights only)" if weights_only else tag
+            return call, generators.fingerprints(generators.capture(world.device)), self.dp_rank
 
         tags, fingerprints, dp_ranks = map(list, zip(*run(describe), strict=True))
         check_same(tags)
@@ -174,9 +178,9 @@ class Checkpointer:
         ready: list[tuple[Contents, Reader]] = []
 
         def prepare() -> None:
-            contents, reader = self.contents(), Reader(path, manifest)
+            contents, reader = self.contents(self.skips_frozen), Reader(path, manifest)
             ready.append((contents, reader))
-            contents.prepare(reader, dp_ranks, generators.in_step(fingerprints, dp_ranks))
+            contents.prepare(reader, dp_ranks, generators.in_step(fingerprints, dp_ranks), weights_only)
 
         try:
             stage(world.gather, f"Reading {path / index_name(manifest.sequence)}", prepare)
@@ -186,7 +190,7 @@ class Checkpointer:
             raise
         ((contents, reader),) = ready
         try:
-            run(lambda: contents.load(reader))
+            run(lambda: contents.load(reader, weights_only))
         except CheckpointError as error:
             raise CheckpointError(f"{error}. The model is partly loaded: load again before you train it.") from error
         return contents.result

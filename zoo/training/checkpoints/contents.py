@@ -20,6 +20,8 @@ from zoo.training.checkpoints.model_state import ModelState, difference
 from zoo.training.checkpoints.optimizer_state import OptimizerState, kind_of
 from zoo.training.checkpoints.reader import Reader
 
+EXTRA_STATE = "extra_state/"
+
 
 @dataclass
 class Snapshot:
@@ -37,14 +39,20 @@ class Contents:
     """Serves one save or one load."""
 
     def __init__(
-        self, module: nn.Module, optimizer: torch.optim.Optimizer, scheduler: Any, scaler: Any, world: World
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        scaler: Any,
+        world: World,
+        skips_frozen: bool = False,
     ) -> None:
         self.world, self.scheduler = world, scheduler
-        self.model = ModelState(module)
+        self.model = ModelState(module, skips_frozen)
         self.optimizer = OptimizerState(optimizer, self.model)
         # State that is small enough to try out and take back: a getter and a setter for each.
         self.small: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
-            f"extra_state/{path}": (part.get_extra_state, part.set_extra_state)
+            EXTRA_STATE + path: (part.get_extra_state, part.set_extra_state)
             for path, part in self.model.with_extra_state.items()
         }
         for name, part in (("scheduler", scheduler), ("scaler", scaler)):
@@ -78,29 +86,24 @@ class Contents:
             fingerprints=generators.fingerprints(streams),
         )
 
-    def prepare(self, reader: Reader, dp_ranks: list[int], in_step_now: list[str]) -> None:
+    def prepare(self, reader: Reader, dp_ranks: list[int], in_step_now: list[str], weights_only: bool = False) -> None:
         """Checks everything and loads the small state, which `take_back` undoes. `dp_ranks` has each rank's."""
         index, world = reader.index, self.world
         self.model.check(reader)
-        self.packed = self.optimizer.check(reader)
-        if index["scheduler_kind"] != kind_of(self.scheduler):
-            raise reader.foreign(f"the scheduler is {index['scheduler_kind']} there and {kind_of(self.scheduler)} here")
         # Ranks of one dp_rank must go on with the same data, so in another layout they all follow one saved rank.
         saved_ranks, dp_rank = reader.dp_ranks, dp_ranks[world.rank]
         same_size = max(saved_ranks) == max(dp_ranks)
         own = reader.own(world.rank if saved_ranks == dp_ranks else saved_ranks.index(dp_rank) if same_size else 0)
         self.result = decode(index["counters"], reader.whole), own["state"]
 
-        if unlike := difference(index["small"], self.small):
-            raise reader.foreign(unlike)
+        if weights_only:
+            self._load_small(reader, (EXTRA_STATE,))
+            return
+        self.packed = self.optimizer.check(reader)
+        if index["scheduler_kind"] != kind_of(self.scheduler):
+            raise reader.foreign(f"the scheduler is {index['scheduler_kind']} there and {kind_of(self.scheduler)} here")
         self.undo += [partial(group.update, dict(group)) for group in self.optimizer.optimizer.param_groups]
-        for name, (get, put) in self.small.items():
-            saved = decode(index["small"][name], reader.whole)
-            self.undo.append(partial(put, copy.deepcopy(get())))
-            try:
-                put(saved)
-            except Exception as error:
-                raise reader.foreign(f"the {name} here does not take the saved state ({error!r})") from error
+        self._load_small(reader, (EXTRA_STATE, "scheduler", "scaler"))
 
         self.undo.append(partial(generators.restore, generators.capture(world.device), world.device))
         generators.restore(own["generators"], world.device)
@@ -109,12 +112,27 @@ class Contents:
             shared = index["generators_in_step"] if max(saved_ranks) else in_step_now
             generators.branch(own["generators"], shared, dp_rank, world.device)
 
+    def _load_small(self, reader: Reader, prefixes: tuple[str, ...]) -> None:
+        stored = reader.index["small"]
+        there, here = ([name for name in side if name.startswith(prefixes)] for side in (stored, self.small))
+        if unlike := difference(there, here):
+            raise reader.foreign(unlike)
+        for name in here:
+            (get, put), saved = self.small[name], decode(stored[name], reader.whole)
+            self.undo.append(partial(put, copy.deepcopy(get())))
+            try:
+                put(saved)
+            except Exception as error:
+                raise reader.foreign(f"the {name} here does not take the saved state ({error!r})") from error
+
     def take_back(self) -> None:
         while self.undo:
             self.undo.pop()()
 
-    def load(self, reader: Reader) -> None:
+    def load(self, reader: Reader, weights_only: bool = False) -> None:
         self.model.load(reader)
+        if weights_only:
+            return
         self.optimizer.load(reader, self.packed)
         if self.scheduler is not None:  # again, since one that sets the rates as it loads must have the last word
             self.scheduler.load_state_dict(decode(reader.index["small"]["scheduler"], reader.whole))

@@ -43,14 +43,16 @@ def origin(module: nn.Module) -> dict[str, Any] | None:
 class ModelState:
     """The live tensors. They are not taken from `state_dict`, whose hooks may return copies."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, skips_frozen: bool = False) -> None:
         self.module, self.held = module, held_parameters(module)
         self.with_extra_state: dict[str, nn.Module] = {}
         names: dict[torch.Tensor, set[str]] = {}
         for path, part in module.named_modules(remove_duplicate=False):
             steps = [step for step in path.split(".") if step not in WRAPPERS]
             for key, tensor in (*part._parameters.items(), *part._buffers.items()):
-                if tensor is not None and key not in part._non_persistent_buffers_set:
+                if tensor is None or key in part._non_persistent_buffers_set:
+                    continue
+                if not (skips_frozen and key in part._parameters and not tensor.requires_grad):
                     names.setdefault(tensor, set()).add(".".join([*steps, key]))
             if type(part).get_extra_state is not nn.Module.get_extra_state:
                 self.with_extra_state[".".join(steps)] = part
