@@ -15,9 +15,11 @@ from zoo.training.config import OVERRIDES, LossScaling, OptimizerSpec, Scheduler
 from zoo.training.config.check import HONOURED, KNOWN
 from zoo.training.config.keys import HINTS, REFUSED
 from zoo.training.config.settings import OPTIMIZERS
+from zoo.training.config.watching import WatchKeys
 
 STAGE_2, AUTO = (Path(__file__).parent / "configs" / name for name in ("stage2.json", "stage3_auto.jsonc"))
 ADAM = {"lr": 5e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+MONITORS = ("tensorboard", "csv_monitor", "wandb", "comet")
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
@@ -334,6 +336,49 @@ def test_each_key_has_one_fate_and_a_hint_changes_nothing():
         assert read(nested(key, 7), **keywords) == replace(read({}, **keywords), hints=(key,))
 
 
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just("auto"),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["enabled", "job_name", "project", "prof_ops", "name", "a.b", 1]), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(WatchKeys.model_fields)), ANYTHING, st.booleans())
+def test_a_key_that_only_watches_may_hold_anything(key, value, is_on):
+    value = value | {"enabled": True} if is_on and isinstance(value, dict) else value
+    found = read({key: value})
+    assert replace(found, hints=()) == read({})
+    assert all(text.startswith(key) for text in (*found.hints, *found.watch.faults))
+
+
+def test_monitors_take_deepspeeds_keys():
+    config = {"wandb": {"enabled": True, "name": "x", "team": None}, "csv_monitor": {"enabled": "true", "job_name": 7}}
+    config |= {"tensorboard": {"enabled": False, "job_name": []}, "comet": {"enabled": True, "api_key": "hush"}}
+    found = read(config | {"flops_profiler": {"enabled": True, "profile_step": -1}, "wall_clock_breakdown": "auto"})
+    assert (list(found.watch.monitors), found.hints) == (["csv_monitor", "wandb", "comet"], ("wandb.name",))
+    assert found.watch.monitors["csv_monitor"].job_name == "7" and "hush" not in repr(found)
+    (fault,) = found.watch.faults
+    assert "profile_step cannot be -1" in fault and found.watch.flops_profiler is None
+
+
+def test_a_name_in_a_legacy_encoding_is_not_garbled(tmp_path):
+    text = '{"csv_monitor": {"enabled": true, "job_name": "café"}}'
+    (path := tmp_path / "config.json").write_text(text, "utf-16")
+    assert read(path).watch.monitors["csv_monitor"].job_name == "café"
+    path.write_text(text, "cp1252")
+    assert not read(path).watch.monitors and "UTF-8" in read(path).watch.faults[0]
+
+
+def test_the_memory_limit():
+    assert [read(nested("zoo.memory_limit", each)).memory_limit for each in ("2GiB", 0.5)] == [2 << 30, 0.5]
+    with pytest.raises(InputError, match=r"zoo\.memory_limit"):
+        read(nested("zoo.memory_limit", "much"))
+
+
 @given(*[st.integers(1, 9)] * 3, st.sampled_from([TOTAL, MICRO, STEPS, "steps_per_print"]))
 def test_any_two_batch_keys_give_the_third(micro, steps, ranks, unknown):
     found = read({TOTAL: micro * steps * ranks, MICRO: micro, STEPS: steps, unknown: "auto"}, ranks)
@@ -384,6 +429,12 @@ def test_no_key_of_deepspeed_is_unknown():
     sections["tensor_parallel"] = parsed.tensor_parallel_config
     for name in ("offload_param", "offload_optimizer", "leaf_module"):
         sections[f"zero_optimization.{name}"] = getattr(parsed.zero_config, name)
+    sections["comms_logger"] = parsed.comms_config.comms_logger
+    sections |= dict(monitors := type(parsed.monitor_config)(**{name: {} for name in MONITORS}))
+    sections.pop("enabled", None)
+    for name in MONITORS:
+        assert getattr(WatchKeys(), name).model_dump() == getattr(monitors, name).model_dump()
+    keys |= {f"flops_profiler.{name}" for name in vars(parsed.flops_profiler_config)}
     for prefix, section in sections.items():
         for name, field in type(section).model_fields.items():
             keys |= {f"{prefix}.{name}", f"{prefix}.{field.alias or name}"}

@@ -17,6 +17,7 @@ from zoo.inject.install import RECORD, TRAINING, require_unquantized, revert
 from zoo.inject.match import unfused_messages
 from zoo.inject.report import Report
 from zoo.inject.undo import undone_on_error
+from zoo.observe import cap
 from zoo.ops.training import Kernels, kernels_for
 from zoo.parallel import World
 from zoo.parallel.holdings import holdings_of
@@ -39,6 +40,7 @@ from zoo.training.update import Updater
 from zoo.training.zero import find_units
 
 
+@cap.explained
 def init_training(
     model: Any,
     config: dict[str, Any] | str | os.PathLike[str] | None = None,
@@ -73,6 +75,7 @@ def init_training(
     world = choose_world(device, model)
     with world.together():
         settings = read_settings(config, overrides, world.size)
+        cap.apply(world.device, settings.memory_limit)
         require_fit_by_config(model, revision, trust_remote_code, settings, world.size)
         model, stored = _open(model, revision, trust_remote_code)
     if settings.hints and world.rank == 0:
@@ -153,7 +156,8 @@ def _require_alike(model: nn.Module, settings: Settings, dtype: torch.dtype, wor
     """Ranks that differ here would wait for each other for ever."""
     mine = {f"the parameter {name}": (tuple(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()}
     mine |= {f"the buffer {name}": (tuple(b.shape), b.dtype) for name, b in model.named_buffers()}  # type: ignore[misc]
-    world.require_same(mine | vars(settings) | {"dtype": dtype})
+    shared = {name: value for name, value in vars(settings).items() if name not in ("watch", "memory_limit", "hints")}
+    world.require_same(mine | shared | {"dtype": dtype})
 
 
 def _fuse(

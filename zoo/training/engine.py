@@ -1,9 +1,8 @@
 """What `init_training` returns."""
 
-import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,16 @@ from torch import Tensor
 from zoo import checkpoint
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.inference.api import parse_dtype
+from zoo.observe.logs import log
+from zoo.observe.marks import phase
 from zoo.training import batches
 from zoo.training.access import Access
 from zoo.training.batches import Batch
+from zoo.training.by_name import TensorsByName
 from zoo.training.checkpoints import Checkpointer
 from zoo.training.fusion.state import training_of
 from zoo.training.generation import Generation
+from zoo.training.monitors.watch import Watch
 from zoo.training.offload.shards import restoring
 from zoo.training.passes import Passes
 from zoo.training.pipeline.passes import PipelinedPasses
@@ -30,10 +33,9 @@ from zoo.training.zero import Replicas
 
 LossFn = Callable[[Any, Any], Any]
 Folder = str | os.PathLike[str]
-log = logging.getLogger("zoo")
 
 
-class Engine:
+class Engine(TensorsByName):
     """Trains `module`. All ranks must make the same calls of its methods. Other attributes are the module's."""
 
     def __init__(self, zero: Replicas, updater: Updater, dtype: torch.dtype, dtypes: dict[str, torch.dtype]) -> None:
@@ -42,7 +44,7 @@ class Engine:
         self._layout = layout = zero.layout
         self.dp_rank, self.dp_size, self.device = layout.data.rank, layout.data.size, layout.world.device
         self.dtype = dtype  # that it computes in
-        self.global_step = self.skipped_steps = 0
+        self.global_step = self.skipped_steps = self.global_samples = 0
         self._zero, self._world, self._updater, self._stored_dtypes = zero, layout.world, updater, dtypes
         keep = self.settings.keep_checkpoints
         self._checkpoints = Checkpointer(
@@ -54,17 +56,15 @@ class Engine:
         self._passes = PipelinedPasses(stages, *needs) if stages else Passes(*needs)
         self._generation = Generation(zero, dtype)
         self._trainable = self._trainable_names()
-        self._losses: list[Tensor] = []  # of the backward passes since the last optimizer step
-        self._micro_steps, self._awaits_step = 0, False
+        self._losses: list[Tensor] = []  # of the backward passes since the last optimizer step, weighted
+        self._micro_steps, self._awaits_step, self._is_last = 0, False, False
+        self._watch = Watch(self.module, self.settings, self._world)
+        self.monitor = self._watch.monitor
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "module":
             raise AttributeError(name)
         return getattr(self.module, name)
-
-    @property
-    def loss_scale(self) -> float:
-        return self._updater.scaler.scale
 
     def train(self, mode: bool = True) -> "Engine":
         self.module.train(mode)
@@ -75,21 +75,25 @@ class Engine:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The module's forward pass, in the compute type, with the arguments moved to the device."""
-        return self._passes.forward(*args, **kwargs)
+        with self._watch.forward(self, args, kwargs):
+            return self._passes.forward(*args, **kwargs)
 
     forward = __call__
 
     # ---- One micro-batch at a time ----
 
-    def backward(self, loss: Tensor) -> None:
-        """Adds the gradient of a micro-batch's mean loss."""
+    def backward(self, loss: Tensor, *, weight: float | None = None, is_last: bool | None = None) -> None:
+        """Adds the gradient of a micro-batch's mean loss. `weight` is its share of the step, and `is_last` whether the
+        next `step` updates. By default both follow from `gradient_accumulation_steps`."""
         self._require_no_pipeline()
-        is_last = self._micro_steps + 1 == self.settings.accumulation
+        weight = 1 / self.settings.accumulation if weight is None else weight
+        is_last = self._micro_steps + 1 >= self.settings.accumulation if is_last is None else is_last
         if self._passes.has_gradient(loss):
-            with self._or_start_over():
-                self._passes.backward(loss, 1 / self.settings.accumulation, is_last)
-        self._losses.append(loss.detach().reshape(()))
-        self._awaits_step = True
+            with self._or_start_over(), self._watch.working(self):
+                self._passes.backward(loss, weight, is_last)
+        self._watch.backward()
+        self._losses.append(loss.detach().reshape(()).float() * weight)
+        self._awaits_step, self._is_last = True, is_last
 
     def step(self) -> StepResult | None:
         """Ends a micro-batch. After each `gradient_accumulation_steps` of them, updates the weights."""
@@ -97,40 +101,57 @@ class Engine:
         if not self._awaits_step:
             raise InputError("step() must follow engine.backward(loss), which takes the place of loss.backward().")
         self._micro_steps, self._awaits_step = self._micro_steps + 1, False
-        if self._micro_steps < self.settings.accumulation:
+        if not self._is_last:
             return None
         with self._updating():
-            (total,) = self._layout.data.sum([float(torch.stack(self._losses).float().sum())])
-            return self._update(1.0, total / self.settings.accumulation / self.dp_size, 0)
+            total, rows, tokens = self._layout.data.sum([float(sum(self._losses)), *self._watch.own_counts()])
+            result = self._update(1.0, total / self.dp_size, 0)
+        self._watch.stepped(self, result, round(rows), round(tokens))
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients of an unfinished step. Its micro-batches still count towards the next update."""
+        if self._losses:
+            place = self._micro_steps, self._awaits_step
+            self._start_over()
+            self._watch.abandon()
+            self._micro_steps, self._awaits_step = place
 
     # ---- A whole batch at a time ----
 
-    def train_step(self, batch: Batch, loss_fn: LossFn | None = None) -> StepResult:
-        """One optimizer step on this rank's share of the global batch, as if one process took it whole."""
+    def train_step(self, batch: Batch | list[Batch], loss_fn: LossFn | None = None) -> StepResult:
+        """One optimizer step on this rank's share of the global batch, as if one process took it whole.
+        A list is that share as micro-batches."""
         if self._losses:
             raise InputError("train_step() would mix with the gradients of backward(). Finish that step with step().")
         self._zero.meet()
         with self._world.together():
             parts = self._split(batch)
-        with self._or_start_over():
+        with self._or_start_over(), self._watch.working(self, is_whole_step=True):
             weighting = self._passes.accumulate(parts, partial(loss_fn, self) if loss_fn else None)
         with self._updating():
-            return self._update(*weighting.finish())
+            result = self._update(*weighting.finish(), are_untouched=True)
+            (rows,) = self._layout.data.sum([sum(map(batches.count_rows, parts))])
+        self._watch.stepped(self, result, round(rows), result.tokens)
+        return result
 
-    def evaluate(self, data: Iterable[Batch], loss_fn: LossFn | None = None) -> float:
+    def evaluate(self, data: Iterable[Batch | list[Batch]], loss_fn: LossFn | None = None) -> float:
         """The mean loss over all ranks' batches, in eval mode. Ranks may hold different numbers of them."""
         parts = (part for batch in data for part in self._split(batch))
         modes = [(module, module.training) for module in self.module.modules()]
         self.eval()
         try:
-            return self._passes.evaluate(parts, partial(loss_fn, self) if loss_fn else None)
+            with phase("evaluate"):
+                loss = self._passes.evaluate(parts, partial(loss_fn, self) if loss_fn else None)
         finally:
             for module, mode in modes:
                 module.training = mode
+        self._watch.evaluated(self, loss)
+        return loss
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The module's `generate`, fused and replayed, on a copy of the current weights that lasts for the call."""
-        with self._passes.running():
+        with phase("generate"), self._passes.running():
             return self._generation(*self._passes.on_device((args, kwargs)))
 
     # ---- Saving and loading ----
@@ -142,18 +163,20 @@ class Engine:
         if self._losses:
             message = "The gradients of this unfinished step are not saved. Save after a step that updated the weights."
             warnings.warn(message, ZooWarning, stacklevel=2)
-        counters = {"global_step": self.global_step, "skipped_steps": self.skipped_steps}
+        counters = {"global_step": self.global_step, "skipped_steps": self.skipped_steps} | self._watch.saving(self)
         tag = f"global_step{self.global_step}" if tag is None else tag
         asynchronous = self.settings.async_checkpoints if asynchronous is None else asynchronous
         with self._masters():
             return self._checkpoints.save(folder, tag, counters, state, asynchronous)
 
-    def load_checkpoint(self, folder: Folder, tag: str | None = None) -> Any:
+    def load_checkpoint(self, folder: Folder, tag: str | None = None, *, weights_only: bool = False) -> Any:
         """Resumes from `tag`, or from the newest complete checkpoint, and returns the user's state."""
         with restoring(self._zero), self._masters():
-            counters, state = self._checkpoints.load(folder, tag)
+            counters, state = self._checkpoints.load(folder, tag, *[True] * weights_only)
             self._start_over()
-        self._count_steps(counters["global_step"], counters["skipped_steps"])
+        if not weights_only:
+            self._count_steps(counters["global_step"], counters["skipped_steps"])
+            self._watch.resume(self, counters)
         return state
 
     def wait_for_checkpoint(self) -> None:
@@ -173,53 +196,26 @@ class Engine:
         with self._masters():
             return checkpoint.full_state_dict(self.module, self._world)
 
-    # ---- One whole tensor, by its parameter's name ----
-
-    def full_parameter(self, name: str) -> Tensor:
-        """A copy of a master weight."""
-        return self._access.parameter(name)
-
-    def set_full_parameter(self, name: str, value: Tensor) -> None:
-        """The next forward pass uses it. Like the other setters, it takes rank 0's value."""
-        self._access.set_parameter(name, value)
-
-    def full_grad(self, name: str) -> Tensor | None:
-        """A copy of this step's gradient so far: the ranks' mean, unclipped and without the loss scale."""
-        return self._access.grad(name, self.loss_scale)
-
-    def set_full_grad(self, name: str, value: Tensor) -> None:
-        """Replaces what `full_grad` gives. Later micro-batches add to it."""
-        if not self._losses:
-            raise InputError("set_full_grad() needs a step in progress. Call it between backward() and step().")
-        self._access.set_grad(name, value, self.loss_scale)
-
-    def full_optimizer_state(self, name: str, key: str) -> Tensor | None:
-        """A copy of a state such as "exp_avg", or None if the optimizer has none for this parameter."""
-        return self._access.optimizer_state(name, key)
-
-    def set_full_optimizer_state(self, name: str, key: str, value: Tensor) -> None:
-        self._access.set_optimizer_state(name, key, value)
-
     # ---- Private ----
 
-    def _split(self, batch: Batch) -> list[Batch]:
+    def _split(self, batch: Any) -> list[Batch]:
+        if isinstance(batch, list) and batch and all(isinstance(part, Mapping) for part in batch):
+            return [whole for part in batch for whole in batches.split(part, None, 1)]  # which checks it
         return batches.split(batch, self.settings.micro_batch_size, self.settings.accumulation)
 
     def _require_no_pipeline(self) -> None:
         if self._layout.pipeline.size > 1:
             raise UnsupportedError(ONLY_WHOLE_BATCHES)
 
-    def _update(self, scale: float, loss: float, tokens: int) -> StepResult:
+    def _update(self, scale: float, loss: float, tokens: int, are_untouched: bool = False) -> StepResult:
         if changed := self._trainable_names() - self._trainable:
             raise InputError(f"{min(changed)} was added or unfrozen after init_training. Do that before the call.")
-        result = self._updater.update(scale, loss, tokens)
+        result = self._updater.update(scale, loss, tokens, are_untouched=are_untouched)
         self._count_steps(self.global_step + 1, self.skipped_steps + result.skipped)
         if result.skipped and self._world.rank == 0:
             log.warning(
                 f"Step {self.global_step} was skipped: a gradient is not finite (loss scale {self.loss_scale:g})."
             )
-        if self._world.rank == 0 and (every := self.settings.steps_per_print) and self.global_step % every == 0:
-            print(f"step {self.global_step}  loss {loss:.4f}  grad norm {result.grad_norm:.3f}  lr {result.lr:.3g}")
         self._updater.scaler.update(result.skipped)
         return result
 
@@ -244,6 +240,7 @@ class Engine:
         except BaseException:
             self._zero.recover()
             self._start_over()
+            self._watch.abandon()
             raise
 
     @contextmanager
@@ -253,7 +250,12 @@ class Engine:
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
-        with self._masters(), self._access.during("the optimizer's step"):
+        with (
+            self._watch.working(self),
+            phase("optimizer"),
+            self._masters(),
+            self._access.during("the optimizer's step"),
+        ):
             try:
                 yield
             finally:

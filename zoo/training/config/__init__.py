@@ -10,6 +10,7 @@ from zoo.training.config.settings import (
     SchedulerSpec,
     Settings,
 )
+from zoo.training.config.watching import WatchSpec
 
 __all__ = [
     "OVERRIDES",
@@ -20,5 +21,6 @@ __all__ = [
     "OptimizerSpec",
     "SchedulerSpec",
     "Settings",
+    "WatchSpec",
     "read_settings",
 ]

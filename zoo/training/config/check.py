@@ -10,7 +10,9 @@ from pydantic import ValidationError
 from zoo.errors import InputError, UnsupportedError, ZooError, unknown_keyword
 from zoo.training.config.file import is_comment
 from zoo.training.config.keys import HINTS, REFUSED
-from zoo.training.config.schema import Config, Keywords, Section
+from zoo.training.config.kinds import Section
+from zoo.training.config.schema import Config, Keywords
+from zoo.training.config.watching import WatchKeys
 
 S = TypeVar("S", bound=Section)
 
@@ -46,11 +48,29 @@ class Checked:
         self._unread = unread
         self.auto: set[str] = set()
         self.hints: list[str] = []
+        self.faults: list[str] = []  # of the keys that only watch
         self._unknown: list[str] = []
-        self.config = _validate(Config, self._sift(_modernize(raw), ""))
+        strict, watching = _modernize(raw), {}
+        for name in WatchKeys.model_fields:
+            watching |= self._tolerate(name, strict.pop(name, None))
+        self.config = _validate(Config, self._sift(strict, "") | watching)
         # After the values, since the keys of an optimizer that zoo lacks are unknown too.
         if self._unknown:
             raise InputError(" ".join(f"Unknown key {key!r}. {_advice(key)}" for key in self._unknown))
+
+    def _tolerate(self, name: str, value: Any) -> dict[str, Any]:
+        """A key that only watches may hold anything. Its unknown keys are hints, and a bad value switches it off."""
+        if value is False or (isinstance(value, Mapping) and value.get("enabled") is False):
+            return {}
+        try:
+            sifted = self._sift({name: value}, "")
+            _validate(WatchKeys, sifted)
+        except ZooError as error:
+            self.faults.append(f"{name} has no effect, as {error}")
+            sifted = {}
+        self.hints += self._unknown
+        self._unknown = []
+        return sifted
 
     def _sift(self, section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         honoured = {}

@@ -17,7 +17,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Cannot read the config {str(path)!r}: {cause}. Pass a JSON file's path or a dict.") from None
-    # Keys and values are ASCII, so a legacy encoding can garble only comments.
+    # A legacy encoding must not fail for the sake of a comment.
     text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.strip():
         raise InputError(f"{path} is empty. Write {{}} for DeepSpeed's defaults.")

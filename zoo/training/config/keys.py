@@ -10,17 +10,17 @@ _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence
 
 # By section. What a hint holds is not looked at.
 _HINTS = {
-    "": """allgather_size autotuning checkpoint comet comms_logger compile csv_monitor data_parallel_size
-        dataloader_drop_last datastates_ckpt disable_allgather disable_python_gc dump_state flops_profiler
-        fp32_allreduce gradient_predivide_factor graph_harvesting hybrid_engine log_level memory_breakdown nebula
-        pipeline prescale_gradients seq_parallel_communication_data_type sparse_gradients tensorboard timers
-        use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb zero_allow_untested_optimizer
-        zero_force_ds_cpu_optimizer""",
+    "": """allgather_size autotuning checkpoint compile data_parallel_size dataloader_drop_last datastates_ckpt
+        disable_allgather disable_python_gc dump_state fp32_allreduce gradient_predivide_factor graph_harvesting
+        hybrid_engine nebula pipeline prescale_gradients seq_parallel_communication_data_type sparse_gradients timers
+        use_data_before_expert_parallelism vocabulary_size zero_allow_untested_optimizer zero_force_ds_cpu_optimizer""",
     "activation_checkpointing.": """contiguous_memory_optimization cpu_checkpointing number_checkpoints
         partition_activations profile synchronize_checkpoint_boundary""",
     "aio.": "intra_op_parallelism overlap_events single_submit thread_count use_gds",
     "bf16.": "check_grad_overflow check_overflow immediate_grad_update",
+    "comms_logger.": "debug",
     "data_types.": "grad_accum_dtype keep_in_fp32_modules param_dtype",
+    "flops_profiler.": "recompute_fwd_factor",
     "fp16.": "auto_cast",
     "optimizer.": "legacy_fusion",
     "optimizer.params.": "capturable differentiable foreach fp32_optimizer_states fused set_grad_none",

@@ -15,6 +15,7 @@ from zoo.training.config.file import read_file
 from zoo.training.config.optimization import decay_spec, optimizer_spec, scheduler_spec
 from zoo.training.config.schema import FP16, Keywords, Switches
 from zoo.training.config.settings import DiskSpec, LayerDropSpec, LossScaling, Settings
+from zoo.training.config.watching import WatchSpec
 
 OVERRIDES = tuple(Keywords.model_fields)
 # Having no config means these values.
@@ -79,7 +80,9 @@ def _resolve(checked: Checked, keywords: Keywords, world_size: int) -> Settings:
         leaf_classes=leaves.classes,
         leaf_names=leaves.names,
         leaf_name_suffixes=leaves.name_suffixes,
+        memory_limit=config.zoo.memory_limit,
         steps_per_print=config.steps_per_print,
+        watch=WatchSpec.of(config, checked.faults),
         hints=tuple(checked.hints),  # last, since the calls above add to them
     )
 

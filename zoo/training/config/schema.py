@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from zoo.errors import InputError, UnsupportedError
 from zoo.inference.api import parse_dtype
+from zoo.observe.cap import parse_limit
 from zoo.training.config.file import is_comment
+from zoo.training.config.kinds import Amount, Count, Integer, Lowered, Names, Section
 from zoo.training.config.settings import OPTIMIZERS, DiskSpec
+from zoo.training.config.watching import WatchKeys
 
 _LINEAR_KEYS = ("warmup_num_steps", "warmup_type", "warmup_min_lr", "warmup_max_lr")
 SCHEDULE_KEYS = {
@@ -20,12 +23,6 @@ SCHEDULE_KEYS = {
     "WarmupDecayLR": (*_LINEAR_KEYS, "total_num_steps"),
     "WarmupCosineLR": ("warmup_num_steps", "warmup_type", "warmup_min_ratio", "cos_min_ratio", "total_num_steps"),
 }
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
 
 
 def _device(value: Any) -> Any:
@@ -61,25 +58,11 @@ def _one_of(names: list[str], argument: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Integer = Annotated[int, BeforeValidator(_not_boolean)]
-Count = Annotated[Integer, Field(ge=1)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Beta = Annotated[Amount, Field(lt=1)]
 Stage = Annotated[Integer, Field(ge=0, le=3)]
 Device = Annotated[Literal["cpu", "none", "disk"], BeforeValidator(_device)]
 Folder = Annotated[str, BeforeValidator(_folder)]
 Recomputation = Annotated[Literal["none", "selective", "full"], BeforeValidator(_recomputation)]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Lowered = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class Section(BaseModel):
-    """Used as it is for a section that holds only hints and refused keys."""
-
-    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
-
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True)
 
 
 class OptimizerParams(Section):
@@ -206,10 +189,11 @@ class Switches(Section):
 
 class Zoo(Switches):
     weight_decay_schedule: WeightDecaySchedule = Field(default_factory=WeightDecaySchedule)
-    lr_multipliers: Annotated[dict[str, Amount], BeforeValidator(_without_comments)] = {}
+    lr_multipliers: Annotated[dict[str, Amount], BeforeValidator(_without_comments)] = Field({})
+    memory_limit: Annotated[Any, BeforeValidator(parse_limit)] = None
 
 
-class Config(Section):
+class Config(WatchKeys):
     train_batch_size: Count | None = None
     train_micro_batch_size_per_gpu: Count | None = None
     gradient_accumulation_steps: Count | None = None

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from zoo.parallel.layout import Sizes
+from zoo.training.config.watching import WatchSpec
 
 # These update each element on its own, so that stepping on shards equals stepping on whole tensors.
 _ELEMENTWISE = ("AdamW", "Adam", "SGD", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
@@ -100,5 +101,7 @@ class Settings:
     leaf_name_suffixes: tuple[str, ...]
     keep_checkpoints: int | None
     async_checkpoints: bool
+    memory_limit: int | float | None  # bytes, or a share of the device
     steps_per_print: int | None
+    watch: WatchSpec = field(compare=False)
     hints: tuple[str, ...]  # dotted keys that were set and have no effect
