@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs, output_capturing
 
 # transformers 5.27 renamed the argument and the output field, and still takes the old name.
 CACHE_NAMES = ("cache", "past_key_values")
-CACHE = next(n for n in CACHE_NAMES if n in inspect.signature(transformers.LlamaModel.forward).parameters)
+CACHE = next(name for name in CACHE_NAMES if name in CausalLMOutputWithPast.__dataclass_fields__)
 
 # The method of GenerationMixin that runs greedy search and sampling, once `generate` has prepared everything.
 SAMPLE_METHOD = "_sample"
@@ -137,11 +139,18 @@ def intercepting_mode(counts_dispatch_modes: bool = True) -> str | None:
     """Names something, active in this thread, that must see the original operations or modules."""
     if torch.jit.is_tracing() or torch._C._functorch.maybe_current_level() is not None:
         return "a torch.jit or torch.func transform is active"
-    if (counts_dispatch_modes and torch._C._len_torch_dispatch_stack()) or forward_ad._current_level >= 0:
+    has_modes = counts_dispatch_modes and torch._C._len_torch_dispatch_stack()
+    if (has_modes and _any_meddles(_get_current_dispatch_mode_stack())) or forward_ad._current_level >= 0:
         return "a dispatch mode or forward-mode differentiation is active"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return "a global module hook is set"
+    for hooks in (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks):
+        if hooks and _any_meddles(hooks.values()):
+            return "a global module hook is set"
     return None
+
+
+def _any_meddles(modes_or_hooks: Iterable[object]) -> bool:
+    """Those of zoo.profile only look."""
+    return not all(getattr(each, "zoo_only_looks", False) for each in modes_or_hooks)
 
 
 def ambient_mode(device: torch.device) -> str | None:

@@ -14,10 +14,12 @@ from zoo.inference.prompt import run_prompt
 from zoo.inference.request import Request, parameter_names, read_request
 from zoo.inference.step import borrow_step
 from zoo.inject.injection import Binding, Fallback, injection_of
+from zoo.observe import cap
 
 inside_generate = ContextVar("zoo_inside_generate", default=False)
 
 
+@cap.explained
 def checked_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """transformers swallows a misspelt keyword, such as `attention_masks`, and computes something else."""
     if not torch.compiler.is_compiling() and not inside_generate.get():  # `generate` has checked the user's keywords

@@ -27,8 +27,10 @@ from zoo.inference.seq2seq import memory_behind
 from zoo.inference.speculation import Cursor, SpeculativeLoop, read_drafting
 from zoo.inference.step import Continuation, borrow_step
 from zoo.inject.injection import Binding
+from zoo.observe import cap
 
 
+@cap.explained
 def checked_generate(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Refuses bad prompts before transformers trips over them."""
     ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))

@@ -25,9 +25,9 @@ class Tally:
             self._summed, self._weights = self._summed + loss.detach().float().sum() * weight, self._weights + weight
         return weight
 
-    def totals(self) -> list[float]:
-        """Collective. The sum of all ranks' weighted losses, and that of the weights."""
-        return self._layout.data.sum(self._from_last_stage(float(self._summed), self._weights))
+    def totals(self, *counts: int) -> list[float]:
+        """Collective. The sum of all ranks' weighted losses, that of the weights, and those of `counts`."""
+        return self._layout.data.sum([*self._from_last_stage(float(self._summed), self._weights), *counts])
 
     def _from_last_stage(self, *values: float) -> list[float]:
         stages = self._layout.pipeline
@@ -39,6 +39,7 @@ class Weighting(Tally):
     keeps them at their usual size, as float16 needs."""
 
     takes_gradients = True
+    rows = 0.0  # of all ranks, once finished
 
     def __init__(self, zero: Replicas, weights: list[int], has_loss_fn: bool) -> None:
         """Collective. `weights` are those that the micro-batches have unless a `loss_fn` says otherwise."""
@@ -53,9 +54,9 @@ class Weighting(Tally):
             self._guess = ranks.sum([weight * self.parts])[0] or self._guess
         return super().add(index, loss, weight) * ranks.size / self._guess
 
-    def finish(self) -> tuple[float, float, int]:
+    def finish(self, rows: int = 0) -> tuple[float, float, int]:
         """Collective. What the gradients are yet to be multiplied by, the batch's loss, and its weight."""
-        (guess,), (total, weights) = self._from_last_stage(self._guess), self.totals()
+        (guess,), (total, weights, self.rows) = self._from_last_stage(self._guess), self.totals(rows)
         if not weights:
             raise InputError("No rank's batch has a labelled token. Leave some labels other than -100.")
         return guess / weights, total / weights, round(weights)

@@ -14,16 +14,18 @@ from zoo.inject.blocks.inventory import RECORDINGS
 from zoo.inject.blocks.padding import PACKING, graph_rows, with_packing, without_idle_mask
 from zoo.inject.blocks.recordings import all_record, drop_if_stale, recordings_of
 from zoo.inject.blocks.state import Fusion, fusion_of
+from zoo.observe import cap, marks
 from zoo.ops.cuda import CudaBackend
 
 
+@cap.explained
 def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or (fusion := fusion_of(entry)) is None:
         return original(entry, *args, **kwargs)
     wants_graphs = _wants_graphs(fusion, entry)
     if wants_graphs and PACKING in kwargs:
         kwargs[PACKING] = graph_rows(kwargs[PACKING], by_name(original, args, kwargs)["attention_mask"])
-    elif wants_graphs and not compat.intercepting_mode():
+    elif wants_graphs and not (marks.watcher or compat.intercepting_mode()):
         args, kwargs = without_idle_mask(original, args, kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
