@@ -1,3 +1,5 @@
+"""`zoo bench`: the speed of generation, beside transformers and the memory's ceiling."""
+
 import functools
 import json
 import os
@@ -6,10 +8,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -17,7 +18,8 @@ from rich.table import Column, Table
 from zoo.checkpoint import load_model
 from zoo.checkpoint.load import find_model
 from zoo.cli.bench_disk import bench_disk
-from zoo.cli.options import Device, Dtype, Quantize, Revision, TrustRemoteCode, require_generation
+from zoo.cli.models import require_generation
+from zoo.cli.options import Bench
 from zoo.errors import InputError
 from zoo.inference.api import init_inference
 from zoo.inject.report import report
@@ -29,39 +31,25 @@ from zoo.ops.quantized import Quantized
 FORMAT_VERSION = 1
 
 
-def bench(
-    model: Annotated[str | None, typer.Argument(help="A hub name or a folder. Leave it out with --disk.")] = None,
-    prompt_tokens: Annotated[int, typer.Option(min=1)] = 32,
-    new_tokens: Annotated[int, typer.Option(min=2)] = 128,
-    batch: Annotated[int, typer.Option(min=1)] = 1,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds, after one to warm up.")] = 3,
-    baseline: Annotated[bool, typer.Option(help="Also time plain transformers, on a second, unquantized copy.")] = True,
-    dtype: Dtype = None,
-    device: Device = None,
-    revision: Revision = None,
-    trust_remote_code: TrustRemoteCode = False,
-    quantize: Quantize = None,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Also write the figures to this file.")] = None,
-    disk: Annotated[
-        Path | None, typer.Option(help="Instead, find the best settings for offload to this folder.")
-    ] = None,
-) -> None:
-    """Print the report, and time greedy generation beside plain transformers. Or time a disk."""
-    if json_path is not None:
-        _check_writable(json_path := json_path.expanduser())
-    if disk is not None and model is None:
-        sweep = {"version": FORMAT_VERSION} | bench_disk(disk.expanduser(), rounds)
-        if json_path is not None:
-            _write_whole(json_path, json.dumps(sweep, indent=2) + "\n")
-        return
-    if disk is not None or model is None:
-        raise InputError("bench times a MODEL, or with --disk PATH a disk. Give one of the two.")
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+def run(given: Bench) -> None:
+    json_path = given.json_path and given.json_path.expanduser()
+    if json_path:
+        _check_writable(json_path)
+    record = bench_disk(given.disk.expanduser(), given.rounds) if given.disk else _bench_model(given)
+    if json_path:
+        _write_whole(json_path, json.dumps({"version": FORMAT_VERSION} | record, indent=2) + "\n")
+
+
+def _bench_model(given: Bench) -> dict[str, Any]:
+    """Prints the figures, and returns them."""
+    model, quantize, batch, rounds = str(given.model), given.quantize, given.batch, given.rounds
+    prompt_tokens, new_tokens = given.prompt_tokens, given.new_tokens
+    source: dict[str, Any] = {"revision": given.revision, "trust_remote_code": given.trust_remote_code}
     find_model(model, **source)  # refuses a diffusion model before it is loaded
-    fused = init_inference(model, dtype=dtype, device=device, quantize=quantize, **source)
+    fused = init_inference(model, dtype=given.dtype, device=given.device, quantize=quantize, **source)
     require_generation(fused, model)
     models = {"zoo": fused}
-    if baseline:
+    if given.baseline:
         models["transformers"] = load_model(model, fused.dtype, **source).to(fused.device)
         if any(isinstance(weight, Quantized) for weight in models["transformers"].parameters()):
             print(f"{model} is stored quantized, which transformers cannot load. There is no baseline.\n")
@@ -79,12 +67,10 @@ def bench(
     setting = f"{fused.dtype}{f' with {quantize} weights' if quantize else ''} on {fused.device}, batch {batch}"
     print(f"{setting}, {prompt_tokens} + {new_tokens} tokens, median of {rounds}")
     _show(figures, ceiling)
-    if json_path is not None:
-        record = {"version": FORMAT_VERSION, "model": model, "dtype": str(fused.dtype).removeprefix("torch.")}
-        record |= {"quantize": quantize, "device": str(fused.device), "threads": torch.get_num_threads()}
-        record |= {"batch": batch, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
-        record |= {"report": asdict(found), "ceiling_gb_per_second": ceiling / 1e9, "results": figures}
-        _write_whole(json_path, json.dumps(record, indent=2) + "\n")
+    record: dict[str, Any] = {"model": model, "dtype": str(fused.dtype).removeprefix("torch.")}
+    record |= {"quantize": quantize, "device": str(fused.device), "threads": torch.get_num_threads()}
+    record |= {"batch": batch, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "rounds": rounds}
+    return record | {"report": asdict(found), "ceiling_gb_per_second": ceiling / 1e9, "results": figures}
 
 
 def _ceiling_meter(device: torch.device) -> Callable[[], float]:

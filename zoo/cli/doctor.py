@@ -1,3 +1,5 @@
+"""`zoo doctor`: what is installed, and whether it works."""
+
 import platform
 import warnings
 from importlib import metadata
@@ -7,6 +9,7 @@ import torch
 import transformers
 import typer
 
+from zoo.cli.options import Doctor
 from zoo.errors import ZooError, ZooWarning
 from zoo.inference import init_inference
 from zoo.inject.report import report
@@ -16,12 +19,23 @@ from zoo.ops.cpu.library import usable_isas
 from zoo.policies.registry import built_in_policies
 
 HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+# By the names that pip takes. They are looked up and not imported: some take seconds, or patch other libraries.
+OPTIONAL = {
+    "accelerate": "zoo.Trainer",
+    "peft": "LoRA",
+    "diffusers": "diffusion models",
+    "flash-attn": "attention on a GPU",
+    "tensorboard": "the TensorBoard monitor",
+    "wandb": "the Weights & Biases monitor",
+    "comet-ml": "the Comet monitor",
+}
 
 
-def doctor() -> None:
-    """Show what zoo will run on here, and try it on a tiny model."""
+def run(given: Doctor) -> None:
     versions = [f"{name} {_version(name)}" for name in ("zoo-engine", "torch", "transformers")]
     _show("versions", ", ".join([*versions, f"Python {platform.python_version()}"]))
+    for index, (name, purpose) in enumerate(OPTIONAL.items()):
+        _show("" if index else "optional", f"{name} {_version(name)}, for {purpose}")
     _show("processor", f"{torch.cpu.get_capabilities().get('cpu_name', '')} ({platform.machine()})")
     _show("CPU kernels", ", ".join(usable_isas()) or "none")
     huge_pages = HUGE_PAGE_SETTING.exists() and "[never]" not in HUGE_PAGE_SETTING.read_text()
@@ -36,7 +50,7 @@ def doctor() -> None:
 def _version(name: str) -> str:
     try:
         return metadata.version(name)
-    except metadata.PackageNotFoundError:  # run from a checkout
+    except metadata.PackageNotFoundError:  # zoo itself too, when it runs from a checkout
         return "(not installed)"
 
 

@@ -1,81 +1,51 @@
+"""`zoo plan`: prints what `zoo.planning` finds, as a table or as JSON."""
+
 import json
 import math
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from zoo.cli.options import Revision, TrustRemoteCode
+from zoo.cli.options import Plan
 from zoo.errors import InputError, OutOfMemoryError
 from zoo.inference.api import parse_dtype
 from zoo.planning.advice import advice, assumptions
-from zoo.planning.job import CPU, GB, GPU, Checkpointing, Job, Offload
+from zoo.planning.job import CPU, GB, GPU, Job
 from zoo.planning.search import Estimate, Search, count_dimensions
 from zoo.planning.shapes import Shapes, read_model
 
 FORMAT_VERSION = 1
 ROWS = 10
 USUAL_TOKENS, USUAL_SEQUENCES = 2048, 4
-FIXED = "Fix a part of the layout"
-Fixed = Annotated[int | None, typer.Option(min=1, rich_help_panel=FIXED)]
 
 
-def plan(
-    model: Annotated[str, typer.Argument(help="A hub name, a folder or a config.json.")],
-    devices: Annotated[int, typer.Option(min=1, max=1 << 17, help="GPUs, or CPU ranks, in all.")],
-    memory: Annotated[float, typer.Option(help="GB of each.")],
-    tokens: Annotated[
-        int | None, typer.Option(min=1, max=1 << 30, help="Of a sequence. By default 2048, or the model's limit.")
-    ] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, max=1 << 30, help="Sequences in a step, in all. By default 4 a device.")
-    ] = None,
-    dtype: Annotated[str | None, typer.Option(help="By default bfloat16 on GPUs and float32 on CPUs.")] = None,
-    device: Annotated[Literal["gpu", "cuda", "cpu"], typer.Option(help="What the job is to run on.")] = "gpu",
-    devices_per_host: Annotated[int, typer.Option(min=1)] = 8,
-    host_memory: Annotated[
-        float | None, typer.Option(help="GB of a host, for offload. By default twice that of its devices.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print all figures as JSON instead.")] = False,
-    revision: Revision = None,
-    trust_remote_code: TrustRemoteCode = False,
-    tp_size: Fixed = None,
-    sp_size: Fixed = None,
-    pp_size: Fixed = None,
-    ep_size: Fixed = None,
-    zero_stage: Annotated[int | None, typer.Option(min=0, max=3, rich_help_panel=FIXED)] = None,
-    shard_size: Fixed = None,
-    micro_batch_size: Fixed = None,
-    activation_checkpointing: Annotated[Checkpointing | None, typer.Option(rich_help_panel=FIXED)] = None,
-    offload: Annotated[Offload | None, typer.Option(rich_help_panel=FIXED)] = None,
-) -> None:
-    """Estimate each training layout's memory and communication from the config alone, and recommend one."""
-    per_host = min(devices_per_host, devices)
-    host_memory = 2 * memory * per_host if host_memory is None else host_memory
-    for name, size in (("--memory", memory), ("--host-memory", host_memory)):
+def run(given: Plan) -> None:
+    per_host = min(given.devices_per_host, given.devices)
+    host_memory = 2 * given.memory * per_host if given.host_memory is None else given.host_memory
+    for name, size in (("--memory", given.memory), ("--host-memory", host_memory)):
         if not 0 < size * GB < math.inf:
             raise InputError(f"{name} is {size:g}. Pass a number of GB above 0, such as 80.")
-    hardware = CPU if device == "cpu" else GPU
-    compute_type = parse_dtype(dtype) or (torch.float32 if hardware is CPU else torch.bfloat16)
-    shapes = Shapes(read_model(model, revision, trust_remote_code))
-    if tokens and shapes.position_limit and tokens > shapes.position_limit:
-        raise InputError(f"--tokens is {tokens}, but {model} has {shapes.position_limit} positions. Use at most that.")
-    tokens = tokens or min(USUAL_TOKENS, getattr(shapes.model.config, "max_position_embeddings", USUAL_TOKENS))
-    batch = batch or USUAL_SEQUENCES * devices * (micro_batch_size or 1)
-    job = Job(hardware, devices, devices_per_host, tokens, batch, compute_type)
+    hardware = CPU if given.device == "cpu" else GPU
+    compute_type = parse_dtype(given.dtype) or (torch.float32 if hardware is CPU else torch.bfloat16)
+    shapes = Shapes(read_model(given.model, given.revision, given.trust_remote_code))
+    if given.tokens and (limit := shapes.position_limit) and given.tokens > limit:
+        raise InputError(f"--tokens is {given.tokens}, but {given.model} has {limit} positions. Use at most that.")
+    tokens = given.tokens or min(USUAL_TOKENS, getattr(shapes.model.config, "max_position_embeddings", USUAL_TOKENS))
+    batch = given.batch or USUAL_SEQUENCES * given.devices * (given.micro_batch_size or 1)
+    job = Job(hardware, given.devices, given.devices_per_host, tokens, batch, compute_type)
 
-    pins: dict[str, Any] = {"tp": tp_size, "sp": sp_size, "pp": pp_size, "ep": ep_size, "stage": zero_stage}
-    pins |= {"shard_size": shard_size, "micro_batch": micro_batch_size}
-    pins |= {"checkpointing": activation_checkpointing, "offload": offload}
+    pins: dict[str, Any] = {"tp": given.tp_size, "sp": given.sp_size, "pp": given.pp_size, "ep": given.ep_size}
+    pins |= {"stage": given.zero_stage, "shard_size": given.shard_size, "micro_batch": given.micro_batch_size}
+    pins |= {"checkpointing": given.activation_checkpointing, "offload": given.offload}
     pins = {name: value for name, value in pins.items() if value is not None}
-    search = Search(shapes, job, memory * GB, host_memory * GB, pins)
+    search = Search(shapes, job, given.memory * GB, host_memory * GB, pins)
     found = search.run()
-    if as_json:
-        print(json.dumps(_record(model, search, found), indent=2))
+    if given.as_json:
+        print(json.dumps(_record(given.model, search, found), indent=2))
     else:
         _show(search, found)
     if not search.fits(found[0]):
