@@ -11,7 +11,7 @@ import torch
 from results import Result
 from transformers import LlamaConfig, LlamaForCausalLM
 
-import zoo
+from zoo import init_inference, launch  # now, or their imports would be measured too
 from zoo.convert.conversion import convert
 from zoo.convert.writer import write_shards
 
@@ -59,9 +59,9 @@ def main() -> None:
         folder = Path(root, "model")
         size = make_model(folder)
         print(f"A random bfloat16 LLaMA of {size / 1e9:.2f} GB. Peak resident memory over the bare import:")
-        peaks = zoo.launch(peak_growth, 2, lambda: zoo.init_inference(folder, tp_size=2, device="cpu"))
+        peaks = launch(peak_growth, 2, lambda: init_inference(folder, tp_size=2, device="cpu"))
         print(Result("loading on 2 ranks: largest rank / weights", [max(peaks) / size], 0.65, at_most=True))
-        (peak,) = zoo.launch(measure_conversion, 1, folder, Path(root, "converted"))
+        (peak,) = launch(measure_conversion, 1, folder, Path(root, "converted"))
         print(Result("converting: peak / one 600 MB shard", [peak / SHARD_BYTES], 2, at_most=True))
 
 

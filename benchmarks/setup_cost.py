@@ -13,7 +13,7 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import zoo
+from zoo import init_inference  # now, or its imports would be measured too
 from zoo.ops.cpu.memory import return_freed_memory
 
 
@@ -34,7 +34,7 @@ def main(name: str, dtype: str) -> None:
     before = resident()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     start = time.perf_counter()
-    zoo.init_inference(model, device="cpu", strict=True)
+    init_inference(model, device="cpu", strict=True)
     seconds = time.perf_counter() - start
     model.generate(prompt, **options)
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -9,6 +9,7 @@ import transformers as hf
 
 from tests.models import assert_close, fuse
 from zoo import compat
+from zoo.compat import dynamic_cache
 from zoo.inference.speculation import drafts
 
 LOOKUP = {"prompt_lookup_num_tokens": 7}
@@ -65,7 +66,7 @@ def check_drafts(plain, model, assistant=None, new_tokens=30, **inputs):
         found, sizes = run(model, **options, **drafting)
         assert found.sequences.tolist() == expected.sequences.tolist()
         caches = (getattr(out[compat.CACHE], "self_attention_cache", out[compat.CACHE]) for out in (found, expected))
-        for ours, theirs in zip(*map(compat.cached_tensors, caches), strict=True):
+        for ours, theirs in zip(*map(dynamic_cache.cached_tensors, caches), strict=True):
             assert_close(ours, theirs)
         return sizes
 

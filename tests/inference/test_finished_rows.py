@@ -12,6 +12,7 @@ from tests.inference.test_tensor_parallel import split
 from tests.models import assert_close, assert_fused, assert_same_tokens, left_padded, pair, tiny
 from zoo import compat
 from zoo.cache import KVCache, storage
+from zoo.compat import dynamic_cache
 from zoo.errors import NumericalError
 from zoo.inference.finished import IdleRows, close_gaps
 from zoo.ops import REFERENCE
@@ -87,7 +88,7 @@ def test_a_cache_that_the_caller_sees_stays_whole(is_passed):
             model.generate(**inputs, past_key_values=(cache := hf.DynamicCache()))
         else:
             cache = model.generate(**inputs, return_dict_in_generate=True)[compat.CACHE]
-        caches.append(compat.cached_tensors(cache))
+        caches.append(dynamic_cache.cached_tensors(cache))
     for ours, theirs in zip(*caches, strict=True):
         assert_close(theirs, ours)
 

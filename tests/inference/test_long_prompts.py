@@ -11,6 +11,7 @@ from tests.models import assert_close, assert_fused, assert_same_tokens, fuse, l
 from tests.policies.test_experts import BALANCED, MIXED, assert_same_routing, build
 from zoo import compat, ops
 from zoo.cache import KVCache
+from zoo.compat import dynamic_cache
 from zoo.inference import prompt as chunking
 from zoo.inject.injection import injection_of
 from zoo.ops.reference import attention
@@ -32,7 +33,9 @@ def check_chunks(plain, model, sizes, inputs, are_chunked=True, **options):
     seq2seq.assert_same(found, expected)
     assert (max(sizes) <= 6) == are_chunked
     if compat.CACHE in found:
-        for ours, theirs in zip(*(compat.cached_tensors(x[compat.CACHE]) for x in (found, expected)), strict=True):
+        for ours, theirs in zip(
+            *(dynamic_cache.cached_tensors(x[compat.CACHE]) for x in (found, expected)), strict=True
+        ):
             assert_close(ours, theirs)
     assert_fused(model)
 
@@ -57,7 +60,7 @@ def test_generate_runs_the_last_block_for_the_last_token_alone(variant, monkeypa
     found, expected = (each.generate(**inputs, **options) for each in (model, plain))
     assert sizes[-(4 * len(found[compat.CACHE]) - 3) :] == [5, 6, 6, 6] * (len(found[compat.CACHE]) - 1) + [1]
     assert_close(found.logits[0], expected.logits[0])
-    for ours, theirs in zip(*(compat.cached_tensors(x[compat.CACHE]) for x in (found, expected)), strict=True):
+    for ours, theirs in zip(*(dynamic_cache.cached_tensors(x[compat.CACHE]) for x in (found, expected)), strict=True):
         assert_close(ours, theirs)
     assert_close(model(**inputs).logits, plain(**inputs).logits)
     assert_fused(model)

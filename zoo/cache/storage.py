@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from zoo import compat
+from zoo.compat import dynamic_cache
 from zoo.errors import InputError
 from zoo.observe.memory import fits, require_memory
 from zoo.ops import CacheLayout, CacheView
@@ -44,7 +44,7 @@ class KVCache:
     @classmethod
     def behind(cls, cache: DynamicCache, layout: CacheLayout, batch: int, new_tokens: int) -> "KVCache":
         """The buffer that holds `cache`'s contents, with room for `new_tokens` more."""
-        tensors, known, length = compat.cached_tensors(cache), _behind.get(cache), cache.get_seq_length()
+        tensors, known, length = dynamic_cache.cached_tensors(cache), _behind.get(cache), cache.get_seq_length()
         # Once transformers has cropped, reordered or extended the cache, it holds other tensors. Those are
         # copied, never written over, as someone may still be looking at them.
         if known and (known.layout, known.batch) == (layout, batch) and known._is_showing(tensors, length):
@@ -52,7 +52,9 @@ class KVCache:
             return known
         shape = (batch, layout.kv_heads, length, layout.head_dim)
         is_alike = all((*tensor.shape[:2], length, *tensor.shape[3:]) == shape for tensor in tensors)
-        if tensors and not (is_alike and len(tensors) == 2 * layout.layers and compat.holds_enough(cache, length)):
+        if tensors and not (
+            is_alike and len(tensors) == 2 * layout.layers and dynamic_cache.holds_enough(cache, length)
+        ):
             raise InputError(
                 f"The cache holds {len(tensors) // 2} layers of shape {tuple(tensors[0].shape)}, but this call needs "
                 f"{layout.layers} of {shape}. Pass a cache that this model made for this batch, or an empty one."
@@ -102,8 +104,8 @@ class KVCache:
         view.point_at(self.storage, self.length, self.key_positions(mask))
 
     def publish(self, cache: DynamicCache) -> None:
-        compat.set_cached_tensors(cache, self._views())
-        self._published = tuple(compat.cached_tensors(cache))
+        dynamic_cache.set_cached_tensors(cache, self._views())
+        self._published = tuple(dynamic_cache.cached_tensors(cache))
         _behind[cache] = self
 
     def _views(self) -> tuple[Tensor, ...]:

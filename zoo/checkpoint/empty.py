@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
-from zoo import compat
 from zoo.checkpoint.load import loading
+from zoo.compat import pretrained
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def parameters_on_meta() -> Iterator[None]:
 def build_empty(loader: Any, config: Any, dtype: torch.dtype, revision: str | None, trust_remote_code: bool) -> Any:
     with parameters_on_meta():
         if issubclass(loader, PreTrainedModel):
-            return compat.build_model(loader, config, dtype)
+            return pretrained.build_model(loader, config, dtype)
         is_remote = trust_remote_code and loader.__name__ in getattr(config, "auto_map", ())
         options = {"code_revision": revision} if is_remote else {}
         return loader.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **options)

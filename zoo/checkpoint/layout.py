@@ -23,6 +23,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from zoo import compat
 from zoo.checkpoint import staging
+from zoo.compat import pretrained
 from zoo.compat.lora import is_adapter
 from zoo.errors import UnsupportedError, ZooWarning
 
@@ -124,11 +125,11 @@ def _tied_names(model: PreTrainedModel) -> set[str]:
 
 
 def _plan_model(model: PreTrainedModel, outline: Tensors, folder: Path) -> list[Unit]:
-    unsaved = compat.unsaved_names(model) | _tied_names(model)
+    unsaved = pretrained.unsaved_names(model) | _tied_names(model)
     outline = {name: tensor for name, tensor in outline.items() if name not in unsaved}
     write_configs(model, outline, folder)
 
-    convert = functools.partial(compat.to_stored_layout, model)
+    convert = functools.partial(pretrained.to_stored_layout, model)
     units, expected = _trace(outline, convert(outline))
     renamed = {unit.names[0] for unit in units}
     # A conversion may join several weights. Take the smallest groups that give what the whole gives.

@@ -25,6 +25,7 @@ from zoo.checkpoint.quantized_files import MARK, holds_quantized, read_quantized
 from zoo.checkpoint.rows import own_rows
 from zoo.checkpoint.stacked import with_stacks
 from zoo.checkpoint.stored import Stored
+from zoo.compat import pretrained
 from zoo.compat.seq2seq import untie_head
 from zoo.errors import InputError, LoadError, UnsupportedError, ZooWarning
 from zoo.ops.quantized import Quantized
@@ -117,7 +118,7 @@ def open_model(
         dtype = dtype or config.dtype or next((s.dtype for s in stored.values() if s.dtype in FLOATS), torch.float32)
         model = build_empty(cls or loader, config, dtype, revision, trust_remote_code)
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if tensor.is_floating_point() and compat.stays_float32(model, key):
+            if tensor.is_floating_point() and pretrained.stays_float32(model, key):
                 tensor.data = tensor.data.float()
         if model.can_generate():
             model.generation_config = read_generation_config(name, revision)
@@ -125,7 +126,7 @@ def open_model(
             return model.eval(), StoredWeights(name, _match_quantized(name, model, stored), scheme)
         stored = with_stacks(model, stored)
         untie_head(model, lambda a, b: a in stored and b in stored and not _are_equal(stored[a], stored[b]))
-        return model.eval(), StoredWeights(name, _match(name, model, stored, compat.loaded_names(model, stored)))
+        return model.eval(), StoredWeights(name, _match(name, model, stored, pretrained.loaded_names(model, stored)))
 
 
 def load_quantized_part(
@@ -189,7 +190,7 @@ def read_generation_config(name: str, revision: str | None) -> GenerationConfig:
     try:
         return GenerationConfig.from_pretrained(name, revision=revision)
     except OSError:
-        return compat.legacy_generation_config(name, revision)
+        return pretrained.legacy_generation_config(name, revision)
 
 
 def _are_equal(first: Stored, second: Stored) -> bool:
@@ -214,7 +215,7 @@ def _refuse_spare(name: str, stored: dict[str, Stored], used: Container[str]) ->
 def _match_quantized(name: str, model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Stored]:
     """The files have the model's own names, but another release of transformers may have changed those."""
     state = model.state_dict(keep_vars=True)
-    names = {key: key for key in stored} if stored.keys() <= state.keys() else compat.loaded_names(model, stored)
+    names = {key: key for key in stored} if stored.keys() <= state.keys() else pretrained.loaded_names(model, stored)
     _refuse_spare(name, stored, names)
     for tied, other in list(model.all_tied_weights_keys.items()):
         if {tied, other} <= set(names.values()):  # a tied weight is stored once
@@ -236,7 +237,7 @@ def _match(
         _require_shape(key, stored[key], state[target])
         sources[id(state[target])].append(stored[key])
     missing = [key for key, tensor in state.items() if id(tensor) not in sources]
-    refuse_missing(name, (key for key in missing if not compat.may_be_missing(model, key)))
+    refuse_missing(name, (key for key in missing if not pretrained.may_be_missing(model, key)))
     if unstored := [key for key in missing if state[key].is_meta]:
         raise _unsupported(name, f"transformers initializes {unstored[0]} as it loads")
     for first, *others in sources.values():

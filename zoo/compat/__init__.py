@@ -1,11 +1,13 @@
-"""Everything that leans on private or changing parts of transformers and torch."""
+"""Everything that leans on private or changing parts of other libraries.
+
+This file has what concerns any module and its call. Each other file has one subject.
+"""
 
 import inspect
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -14,13 +16,13 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from transformers import DynamicCache, GenerationConfig, GenerationMixin, conversion_mapping, core_model_loading
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import TransformersKwargs, output_capturing
+
+T = TypeVar("T")
 
 # transformers 5.27 renamed the argument and the output field, and still takes the old name.
 CACHE_NAMES = ("cache", "past_key_values")
@@ -42,8 +44,6 @@ KNOWN_KEYWORDS = (
     | {"debug_io", "debug_io_dir", "prune_layers", "output_router_logits"}
 )
 
-# What `generate` hands its loop for an ordinary call. The tokenizer is for stop strings, and is passed on by accident.
-LOOP_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep", "use_cache", "tokenizer", CACHE}
 
 STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
@@ -163,44 +163,6 @@ def storage_users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` counts too
 
 
-def is_plain_cache(cache: Any, windows: Sequence[int]) -> bool:
-    """Its layers may drop keys, but only those that lie outside the `windows` of the model's."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        return False
-    return all(
-        type(layer) is DynamicLayer or (type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window)
-        for layer, window in zip(cache.layers, chain(windows, repeat(0)), strict=False)
-    )
-
-
-def cached_tensors(cache: DynamicCache) -> list[Tensor]:
-    """Keys and values by turns, for the layers that hold any."""
-    held = (layer for layer in cache.layers if layer.keys is not None and layer.keys.numel())
-    return [tensor for layer in held for tensor in (layer.keys, layer.values)]
-
-
-def set_cached_tensors(cache: DynamicCache, tensors: tuple[Tensor, ...]) -> None:
-    while 2 * len(cache.layers) < len(tensors):
-        cache.layers.append(DynamicLayer())
-    for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2], strict=False):
-        if not layer.is_initialized:
-            layer.lazy_initialization(keys, values)
-        if layer.is_sliding:
-            layer.cumulative_length = keys.shape[-2]
-            if not layer.record_past:
-                keys, values = (tensor[..., 1 - layer.sliding_window :, :] for tensor in (keys, values))
-        layer.keys, layer.values = keys, values
-
-
-def holds_enough(cache: DynamicCache, length: int) -> bool:
-    """Whether each layer has all of the `length` keys before that a new token may see."""
-    for layer in cache.layers[: len(cached_tensors(cache)) // 2]:  # T5's has as many as its encoder
-        least = min(length, layer.sliding_window - 1) if layer.is_sliding else length
-        if layer.get_seq_length() != length or not least <= layer.keys.shape[-2] <= length:
-            return False
-    return True
-
-
 def is_rope_buffer(name: str) -> bool:
     return name.endswith("inv_freq")
 
@@ -227,39 +189,6 @@ def rope_settings(rotary: Any, layer_type: str = "") -> tuple[float, int | None,
     return scale, limit, at
 
 
-class ForwardSteps:
-    """Calls a model as transformers' own loop does. Each method returns the rows' last logits."""
-
-    def __init__(self, model: GenerationMixin, config: GenerationConfig, arguments: dict[str, Any]) -> None:
-        self._model, self._config, self._arguments = model, config, arguments
-
-    def prefill(self, input_ids: Tensor) -> Tensor:
-        is_first = not self._config.is_assistant
-        self._outputs = self._model._prefill(input_ids, self._config, self._arguments, is_first_iteration=is_first)
-        self._arguments[CACHE] = getattr(self._outputs, CACHE)  # Phi-3 starts a new one for a long prompt
-        return self._outputs.logits[:, -1]
-
-    def step(self, sequences: Tensor) -> Tensor:
-        update, has_encoder = self._model._update_model_kwargs_for_generation, self._model.config.is_encoder_decoder
-        self._arguments = update(self._outputs, self._arguments, is_encoder_decoder=has_encoder)
-        inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self._arguments)
-        self._outputs = self._model(**inputs, return_dict=True)
-        return self._outputs.logits[:, -1]
-
-
-def shows_cache(config: GenerationConfig, cache: Any) -> bool:
-    """Whether the caller of `generate` passed this cache in, or will get it back."""
-    return bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
-
-
-def pad_token(config: GenerationConfig) -> int | None:
-    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
-
-
-def build_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    return model_class._from_config(config, dtype=dtype)
-
-
 def give_memory(parameter: Tensor, data: Tensor) -> None:
     """To a parameter on the meta device, which stays the same object."""
     real = nn.Parameter(data, parameter.requires_grad)
@@ -267,47 +196,8 @@ def give_memory(parameter: Tensor, data: Tensor) -> None:
     torch.utils.swap_tensors(parameter, real)
 
 
-def stays_float32(model: Any, name: str, dtype: torch.dtype | None = None) -> bool:
-    """Whether from_pretrained exempts this weight from the model's dtype."""
-    return any(re.search(glob.replace("*", ".*"), name) for glob in model._get_dtype_plan(dtype or model.config.dtype))
-
-
-def may_be_missing(model: Any, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
-
-
-def loaded_names(model: Any, keys: Iterable[str]) -> dict[str, str | None]:
-    """For the keys of a file that from_pretrained uses: the model's name, or None if the values are converted."""
-    transforms = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [found for found in transforms if isinstance(found, core_model_loading.WeightRenaming)]
-    converters = [found for found in transforms if isinstance(found, core_model_loading.WeightConverter)]
-    state, rename = model.state_dict(), core_model_loading.rename_source_key
-    names = {}
-    for key in sorted(keys, key=core_model_loading.dot_natural_key):  # some renamings depend on earlier keys
-        name, converter = rename(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state and key in state:
-            name, converter = key, None
-        if name in state:
-            names[key] = name if converter is None else None
-    return names
-
-
-def to_stored_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes the renamings and conversions of from_pretrained, as save_pretrained does."""
-    return core_model_loading.revert_weight_conversion(model, dict(tensors))
-
-
-def unsaved_names(model: Any) -> set[str]:
-    return set(model._keys_to_ignore_on_save or ())
-
-
 def has_loaded_adapter(model: nn.Module) -> bool:
     return isinstance(model, transformers.PreTrainedModel) and getattr(model, "_hf_peft_config_loaded", False)
-
-
-def legacy_generation_config(name: str, revision: str | None) -> GenerationConfig:
-    """For a model that keeps its generation settings in config.json."""
-    return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
 
 
 def has_causal_loss(model: Any) -> bool:
@@ -316,13 +206,30 @@ def has_causal_loss(model: Any) -> bool:
     return chosen is ForCausalLMLoss and type(model).loss_function is transformers.PreTrainedModel.loss_function
 
 
+def loss_replaced(model: nn.Module, function: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    return shadowed(model, "_loss_function", function)
+
+
 @contextmanager
-def loss_replaced(model: Any, function: Callable[..., Tensor]) -> Iterator[None]:
-    before, model.loss_function = vars(model).get("_loss_function"), function
+def shadowed(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """Inside, the instance has `value` under that name, whatever it or its class had."""
+    own = vars(module)
+    before, own[name] = {name: own[name]} if name in own else {}, value
     try:
         yield
     finally:
-        vars(model).update(_loss_function=before) if before else vars(model).pop("_loss_function")
+        del own[name]
+        own.update(before)
+
+
+@contextmanager
+def set_to(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """`with variable.set(value)`, which Python has only from 3.14 on."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def block_class_names(model: nn.Module) -> set[str]:

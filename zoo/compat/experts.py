@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import conversion_mapping, core_model_loading
+from transformers import core_model_loading
+
+from zoo.compat.pretrained import transforms_of
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 PLAIN_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
@@ -99,9 +101,7 @@ def stacked_keys(model: Any, keys: Iterable[str]) -> dict[str, list[list[str]]]:
 
     Each list has one for each expert. An expert's matrices, one from each list, lie one below another.
     """
-    loading, transforms = core_model_loading, conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [found for found in transforms if isinstance(found, loading.WeightRenaming)]
-    converters = [found for found in transforms if isinstance(found, loading.WeightConverter)]
+    loading, (renamings, converters) = core_model_loading, transforms_of(model)
     stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
     patterns, others = dict[Any, list[str]](), set()
     for converter in converters:

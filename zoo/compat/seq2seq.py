@@ -7,6 +7,7 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache
 
 from zoo import compat
+from zoo.compat import dynamic_cache
 
 LOOP_ARGUMENTS = {"encoder_outputs", "decoder_attention_mask"}  # beyond those of a decoder alone
 
@@ -20,9 +21,9 @@ def is_plain_cache(cache: Any, windows: Sequence[int]) -> bool:
     if type(cache) is not EncoderDecoderCache:
         return False
     own, cross = cache.self_attention_cache, cache.cross_attention_cache
-    if own is cross or not (compat.is_plain_cache(own, windows) and compat.is_plain_cache(cross, ())):
+    if own is cross or not (dynamic_cache.is_plain_cache(own, windows) and dynamic_cache.is_plain_cache(cross, ())):
         return False
-    is_filled = bool(compat.cached_tensors(cross))
+    is_filled = bool(dynamic_cache.cached_tensors(cross))
     return all(bool(cache.is_updated.get(layer)) == is_filled for layer in range(len(windows)))
 
 

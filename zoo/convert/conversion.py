@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from zoo import compat
 from zoo.checkpoint import layout
 from zoo.checkpoint.empty import empty_model
 from zoo.checkpoint.export import parse_size
@@ -21,6 +20,7 @@ from zoo.checkpoint.quantized_files import Manifest
 from zoo.checkpoint.rank_shards import rank_file, write_manifest
 from zoo.checkpoint.sliced import is_quantized
 from zoo.checkpoint.stacked import find_stacks
+from zoo.compat import pretrained
 from zoo.convert.destination import check_destination, staged
 from zoo.convert.detect import Found, detect, quantized_source
 from zoo.convert.match import match
@@ -79,7 +79,7 @@ def convert(
             tensors = unit.convert({entry: read(keys.get(entry, entry)) for entry in unit.names})
             for key in list(tensors):
                 casts = dtype and tensors[key].is_floating_point()
-                stored = (torch.float32 if compat.stays_float32(model, key, dtype) else dtype) if casts else None
+                stored = (torch.float32 if pretrained.stays_float32(model, key, dtype) else dtype) if casts else None
                 stored = stored or tensors[key].dtype
                 written[key] = tensors[key].to("meta", stored)
                 yield key, tensors.pop(key), stored

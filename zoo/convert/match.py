@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from zoo import compat
 from zoo.checkpoint.files import refuse_missing
+from zoo.compat import pretrained
 from zoo.compat.seq2seq import untie_head
 from zoo.convert.source import Source
 from zoo.errors import InputError
@@ -21,7 +21,7 @@ ADVICE = "Pass --config with the config that these weights were saved for."
 def match(model: Any, source: Source, allows_spare: bool) -> tuple[dict[str, str], list[str]]:
     """The source's key for each name of the model, and the keys that are copied under their own names."""
     untie_head(model, lambda *keys: all(key in source.shapes for key in keys) and _differ(source, keys))
-    state, names = model.state_dict(keep_vars=True), compat.loaded_names(model, source.shapes)
+    state, names = model.state_dict(keep_vars=True), pretrained.loaded_names(model, source.shapes)
     shapes = {key: state[name].shape for key, name in names.items() if name is not None}
     holders = defaultdict(list)
     for key, name in names.items():
@@ -30,7 +30,7 @@ def match(model: Any, source: Source, allows_spare: bool) -> tuple[dict[str, str
     lacking = {name: tensor.detach().to("meta") for name, tensor in state.items() if id(tensor) not in holders}
     copied = [key for key, name in names.items() if name is None]
     if copied:  # transformers joins or reshapes these as it loads, as it does experts
-        lacking = compat.to_stored_layout(model, lacking)
+        lacking = pretrained.to_stored_layout(model, lacking)
         shapes |= {key: lacking.pop(key).shape for key in copied if key in lacking}
     for key, shape in shapes.items():
         if tuple(source.shapes[key]) != shape:
@@ -38,7 +38,9 @@ def match(model: Any, source: Source, allows_spare: bool) -> tuple[dict[str, str
     spare = [key for key in source.shapes if key not in shapes and not COMPUTED.search(key)]
     if spare and not allows_spare:
         raise InputError(f"{type(model).__name__} has no place for {len(spare)} weights, such as {spare[0]}. {ADVICE}")
-    refuse_missing(f"the source ({source.kind})", (name for name in lacking if not compat.may_be_missing(model, name)))
+    refuse_missing(
+        f"the source ({source.kind})", (name for name in lacking if not pretrained.may_be_missing(model, name))
+    )
     for keys in holders.values():
         if _differ(source, keys):
             raise InputError(

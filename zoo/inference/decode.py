@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from zoo import compat, ops
+from zoo import ops
+from zoo.compat import loop
 from zoo.errors import NumericalError, OutOfRangeError
 from zoo.inference.finished import IdleRows, close_gaps
 from zoo.inference.request import check_positions
@@ -119,7 +120,7 @@ class Picker:
         return [by_sequence.get(sequence, dropped) for sequence in range(self._batch)]
 
 
-def decode_by_forward(picker: Picker, logits: Tensor, steps: compat.ForwardSteps) -> None:
+def decode_by_forward(picker: Picker, logits: Tensor, steps: loop.ForwardSteps) -> None:
     """For when Python must see the logits, or runs a user's code, which may change the model, the tokens or the cache.
 
     Each step is a call of the model, which notices all of that, and which replays the backbone's recording.

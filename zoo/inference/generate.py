@@ -15,7 +15,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from zoo import compat, ops
 from zoo.cache import KVCache, require_cache_memory
-from zoo.compat import seq2seq
+from zoo.compat import dynamic_cache, loop, seq2seq
 from zoo.errors import InputError
 from zoo.inference.binding import bind_with_head
 from zoo.inference.decode import Picker, ReplayLoop, Transcript, decode_by_forward
@@ -40,11 +40,8 @@ def checked_generate(original: Callable[..., Any], model: nn.Module, /, *args: A
         continues = any(kwargs.get(name) is not None for name in compat.CACHE_NAMES)
         if isinstance(mask, Tensor) and (mask.shape[:-1] != shape[:-1] or (mask.shape != shape and not continues)):
             raise InputError(f"attention_mask has shape {tuple(mask.shape)}, but the prompt needs {tuple(shape)}.")
-    token = inside_generate.set(True)
-    try:
+    with compat.set_to(inside_generate, True):
         return original(model, *args, **kwargs)
-    finally:
-        inside_generate.reset(token)
 
 
 def fused_sample(
@@ -67,10 +64,10 @@ def fused_sample(
 
     binding, head = found
     rules = read_rules(logits_processor, stopping_criteria, config, input_ids.shape[1])
-    transcript, steps = Transcript(input_ids, config, streamer), compat.ForwardSteps(model, config, arguments)
+    transcript, steps = Transcript(input_ids, config, streamer), loop.ForwardSteps(model, config, arguments)
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
 
-    shows_cache = compat.shows_cache(config, arguments[compat.CACHE])
+    shows_cache = loop.shows_cache(config, arguments[compat.CACHE])
     logits = _prefill(binding, steps, input_ids, arguments)
     if rules.fit_in_a_step and not transcript.keeps_scores:
         batch = len(logits)
@@ -116,7 +113,7 @@ def fused_assisted(
 
     transcript = Transcript(input_ids, config, None)
     _check_reach(binding, rules, input_ids, _of_decoder(arguments))
-    logits = _prefill(binding, compat.ForwardSteps(model, config, arguments), input_ids, arguments)
+    logits = _prefill(binding, loop.ForwardSteps(model, config, arguments), input_ids, arguments)
     with _continuation(binding, 1, arguments) as start, ExitStack() as loans:
         cursor = Cursor(binding, head, start, loans)
         picker = Picker(binding, cursor.sampling, rules, transcript)
@@ -124,7 +121,7 @@ def fused_assisted(
     return _finish(binding, transcript, config, streamer, arguments)
 
 
-def _prefill(binding: Binding, steps: compat.ForwardSteps, input_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
+def _prefill(binding: Binding, steps: loop.ForwardSteps, input_ids: Tensor, arguments: dict[str, Any]) -> Tensor:
     keeps = arguments.get("logits_to_keep")
     with needing_last_token(binding if type(keeps) is int and keeps == 1 else None):
         return steps.prefill(input_ids)
@@ -169,7 +166,7 @@ def _of_decoder(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _loop_serves(config: GenerationConfig, arguments: dict[str, Any]) -> bool:
     """If not, transformers' loop runs, and each `forward` in it decides for itself whether it is fused."""
-    others = (value for name, value in _of_decoder(arguments).items() if name not in compat.LOOP_ARGUMENTS)
+    others = (value for name, value in _of_decoder(arguments).items() if name not in loop.LOOP_ARGUMENTS)
     masks = (arguments.get(name) for name in ("attention_mask", "decoder_attention_mask"))
     position_ids = arguments.get("position_ids")
     return (
@@ -187,7 +184,7 @@ def _model_allows(binding: Binding, config: GenerationConfig, input_ids: Tensor,
         return is_alike and seq2seq.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
     restart = binding.policy.restart_length()
     starts_over = restart is not None and input_ids.shape[1] <= restart < (config.max_length or math.inf)
-    return not starts_over and compat.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
+    return not starts_over and dynamic_cache.is_plain_cache(arguments.get(compat.CACHE), binding.stack.windows)
 
 
 def _bind(

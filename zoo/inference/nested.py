@@ -27,11 +27,10 @@ def holder_forward(original: Callable[..., Any], model: nn.Module, /, *args: Any
         return original(model, *args, **kwargs)
     given = dict(zip(parameter_names(original), args, strict=False)) | kwargs
     found = {name: x for name in ("input_ids", "attention_mask") if isinstance(x := given.get(name), Tensor)}
-    token = _outer_inputs.set((_outer_inputs.get() or {}) | {name: x for name, x in found.items() if x.ndim == 2})
-    try:
+    with compat.set_to(
+        _outer_inputs, (_outer_inputs.get() or {}) | {name: x for name, x in found.items() if x.ndim == 2}
+    ):
         return original(model, *args, **kwargs)
-    finally:
-        _outer_inputs.reset(token)
 
 
 def around(fused: Override) -> tuple[Override, ...]:
@@ -53,11 +52,8 @@ def _simplifying_forward(original: Callable[..., Any], backbone: Any, /, *args: 
             plain["attention_mask"] = outer.get("attention_mask")
         if not args and kwargs.get("input_ids") is None and _are_embedded(outer.get("input_ids"), backbone, embeds):
             plain |= {"input_ids": outer["input_ids"], "inputs_embeds": None}
-    token = _as_given.set(kwargs)
-    try:
+    with compat.set_to(_as_given, kwargs):
         return original(backbone, *args, **plain)
-    finally:
-        _as_given.reset(token)
 
 
 def _stands_for(padding: Tensor | None, backbone: Any, kwargs: dict[str, Any]) -> bool:

@@ -6,14 +6,14 @@ that keeps no cache holds the keys of one layer.
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from zoo import ops
+from zoo import compat, ops
 from zoo.cache import KVCache, Memory
 from zoo.containers import Stack
 from zoo.containers.base import Container
@@ -29,14 +29,9 @@ MIN_SKIPPED_TOKENS = 8
 _last_token_of: ContextVar[Binding | None] = ContextVar("zoo_last_token_of", default=None)
 
 
-@contextmanager
-def needing_last_token(binding: Binding | None) -> Iterator[None]:
+def needing_last_token(binding: Binding | None) -> AbstractContextManager[object]:
     """Inside, a prompt may give the last token's hidden state alone. Of the others the last block makes only keys."""
-    token = _last_token_of.set(binding)
-    try:
-        yield
-    finally:
-        _last_token_of.reset(token)
+    return compat.set_to(_last_token_of, binding)
 
 
 def run_prompt(

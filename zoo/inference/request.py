@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from zoo import compat, ops
 from zoo.cache import require_cache_memory
+from zoo.compat import dynamic_cache
 from zoo.containers.parts import Embedding
 from zoo.errors import ArgumentError, InputError, OutOfRangeError
 from zoo.inject.injection import Binding, Fallback
@@ -59,10 +60,10 @@ def read_request(
     cache = next((given.pop(name) for name in compat.CACHE_NAMES if name in given), None)
     if given:
         raise Fallback(f"the argument {min(given)} was passed")
-    if cache is not None and not compat.is_plain_cache(cache, binding.stack.windows):
+    if cache is not None and not dynamic_cache.is_plain_cache(cache, binding.stack.windows):
         raise Fallback(f"the cache is not a plain DynamicCache ({type(cache).__name__})")
     if torch.is_grad_enabled():
-        differentiable = (embeds, mask, *(() if cache is None else compat.cached_tensors(cache)))
+        differentiable = (embeds, mask, *(() if cache is None else dynamic_cache.cached_tensors(cache)))
         if any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in differentiable):
             raise Fallback("gradients are needed")
 
@@ -73,7 +74,7 @@ def read_request(
     if cache is None and use_cache:
         require_cache_memory(layout, batch, tokens)
         cache = DynamicCache(config=config)
-        if not compat.is_plain_cache(cache, binding.stack.windows):
+        if not dynamic_cache.is_plain_cache(cache, binding.stack.windows):
             raise Fallback("the config asks for a cache that drops keys")
     padding = read_mask(mask, shape, past, layout.device)
     if position_ids is None:

@@ -8,7 +8,8 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from zoo import compat, ops
+from zoo import ops
+from zoo.compat import loop
 
 # In the order in which the kernel applies them.
 NATIVE_ORDER = (
@@ -76,7 +77,7 @@ def read_rules(processors: list[Any], criteria: list[Any], config: hf.Generation
         else:
             rules.criteria.append(criterion)
     if any(hasattr(criterion, "eos_token_id") for criterion in criteria):
-        pad = compat.pad_token(config)
+        pad = loop.pad_token(config)
         rules.pad = min(rules.stops, default=0) if pad is None else pad
 
     remaining = list(processors)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zoo import compat
 from zoo.cache import KVCache, Memory
-from zoo.compat import seq2seq
+from zoo.compat import dynamic_cache, seq2seq
 from zoo.errors import InputError
 from zoo.inference.forward import output_of, run_request
 from zoo.inference.request import Request, given_arguments, parameter_names, read_mask, read_request
@@ -59,7 +59,7 @@ def _read(binding: Binding, forward: Callable[..., Any], given: dict[str, Any]) 
         cache = seq2seq.new_cache(config)
     if cache is not None and not seq2seq.is_plain_cache(cache, binding.stack.windows):
         raise Fallback("the cache is not an EncoderDecoderCache of two plain DynamicCaches")
-    stored = [] if cache is None else compat.cached_tensors(cache.cross_attention_cache)
+    stored = [] if cache is None else dynamic_cache.cached_tensors(cache.cross_attention_cache)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (states, *stored)):
         raise Fallback("gradients are needed")
     own = None if cache is None else cache.self_attention_cache

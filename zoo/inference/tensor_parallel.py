@@ -14,6 +14,7 @@ from zoo import compat, ops
 from zoo.checkpoint import StoredWeights, open_or_load
 from zoo.checkpoint.coded import Coded, give_codes
 from zoo.checkpoint.load import loading
+from zoo.compat import pretrained
 from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.inference import denoising, lockstep
 from zoo.inference.block_split import plan_blocks, splittable
@@ -162,7 +163,7 @@ def _inject_or_refuse(model: Any, inject: Callable[..., None], dtype: torch.dtyp
 
 def _cast_empty(model: Any, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and not compat.stays_float32(model, name, dtype):
+        if parameter.is_floating_point() and not pretrained.stays_float32(model, name, dtype):
             parameter.data = parameter.data.to(dtype)
     model.config.dtype = dtype
 

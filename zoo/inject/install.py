@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from zoo import compat, ops
+from zoo.compat import pretrained
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
 from zoo.inject.blocks.entry import forget_recordings
 from zoo.inject.blocks.padding import note_holder
@@ -260,7 +261,9 @@ def _remove(model: nn.Module) -> None:
 def wanted_dtypes(model: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[Tensor, torch.dtype]]:
     """Each tensor, and its type as `from_pretrained` has it: RoPE's frequencies and a few weights are not narrowed."""
     models = [module for module in model.modules() if dtype and isinstance(module, PreTrainedModel)]
-    wide = {id(x) for each in models for name, x in each.named_parameters() if compat.stays_float32(each, name, dtype)}
+    wide = {
+        id(x) for each in models for name, x in each.named_parameters() if pretrained.stays_float32(each, name, dtype)
+    }
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if dtype is None or not tensor.is_floating_point() or compat.is_rope_buffer(name):
             yield tensor, tensor.dtype

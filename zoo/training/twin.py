@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
-from zoo import compat, ops
+from zoo import ops
 from zoo.checkpoint.held import Held, held_parameters
-from zoo.compat import lora
+from zoo.compat import lora, pretrained
 from zoo.compat.copies import settings_of
 from zoo.errors import UnsupportedError
 from zoo.inference.seq2seq_split import keep_local, seq2seq_chains
@@ -67,7 +67,7 @@ class Outline:
                 identity = id(parameter), *map(id, lora.adapting(part.adapters, name))  # an adapter unties it
                 if identity not in seen:
                     seen[identity] = len(self.weights)
-                    is_wide = dtype != torch.float32 and compat.stays_float32(model, join(part.path, name), dtype)
+                    is_wide = dtype != torch.float32 and pretrained.stays_float32(model, join(part.path, name), dtype)
                     own = (torch.float32 if is_wide else dtype) if parameter.is_floating_point() else parameter.dtype
                     is_transposed = isinstance(part.module, Conv1D) and name == "weight"
                     self.weights.append(Weight(self._shape_of(parameter), own, is_transposed))

@@ -1,24 +1,18 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from zoo import ops
+from zoo import compat, ops
 
 _scores: ContextVar[list[Tensor] | None] = ContextVar("zoo_router_scores", default=None)
 
 
-@contextmanager
-def collecting_scores() -> Iterator[list[Tensor]]:
+def collecting_scores() -> AbstractContextManager[Any]:
     """Gives a list, to which each mixture that runs inside adds its router's scores."""
-    scores: list[Tensor] = []
-    token = _scores.set(scores)
-    try:
-        yield scores
-    finally:
-        _scores.reset(token)
+    return compat.set_to(_scores, [])
 
 
 def note_scores(scores: Tensor) -> None:

@@ -23,12 +23,8 @@ _kept: ContextVar[Kept | None] = ContextVar("zoo_kept_forms", default=None)
 @contextmanager
 def blocks_fused(is_fused: bool, kept: Kept | None = None) -> Iterator[None]:
     """For the call of a whole model, which has looked at the modes in force, so that its blocks need not."""
-    token, kept_token = _is_fused.set(is_fused), _kept.set(kept)
-    try:
+    with compat.set_to(_is_fused, is_fused), compat.set_to(_kept, kept):
         yield
-    finally:
-        _is_fused.reset(token)
-        _kept.reset(kept_token)
 
 
 def mode_in_force(fusion: Fusion, device: torch.device) -> str | None:

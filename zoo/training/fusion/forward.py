@@ -33,11 +33,8 @@ def position_keeping_forward(original: Callable[..., Any], model: nn.Module, /, 
     """A model with no use for position_ids, such as BLOOM, drops them. They still mark the documents."""
     if training_of(model) is None:
         return original(model, *args, **kwargs)
-    token = outer_positions.set(kwargs.get("position_ids"))
-    try:
+    with compat.set_to(outer_positions, kwargs.get("position_ids")):
         return original(model, *args, **kwargs)
-    finally:
-        outer_positions.reset(token)
 
 
 def backbone_forward(original: Callable[..., Any], backbone: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,8 @@ the ranks' losses may differ in what they use.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -47,7 +47,8 @@ class Balance:
         turn = _Turn(self._zero, self._width, counts)
         with self._zero.telling_errors(), ExitStack() as stack:
             for model in self._models:
-                stack.enter_context(_wrapped(model, turn.forward))
+                forward = functools.wraps(model.forward)(functools.partial(turn.forward, model, model.forward))
+                stack.enter_context(compat.shadowed(model, "forward", forward))  # PEFT would pass over a hook
             loss, weight = loss_of()
         return turn.finish(loss) if self._models else loss, weight
 
@@ -102,14 +103,3 @@ class _Turn:
         own = own or total * LEAST_WEIGHT * self._counts
         self._gain = total / own if own else 0.0
         return torch.full_like(grad, own)
-
-
-@contextmanager
-def _wrapped(model: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """On the instance. PEFT calls `forward` itself, and so would pass over a hook."""
-    before, original = vars(model).get("forward"), model.forward
-    vars(model)["forward"] = functools.wraps(original)(functools.partial(wrapper, model, original))
-    try:
-        yield
-    finally:
-        vars(model).update(forward=before) if before else vars(model).pop("forward")

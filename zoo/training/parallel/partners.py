@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -65,15 +65,9 @@ class Partners:
                     stack.enter_context(self._stopping_together(module))
             yield
 
-    @contextmanager
-    def _stopping_together(self, model: nn.Module) -> Iterator[None]:
-        name, own = compat.CRITERIA_METHOD, vars(model)
-        original, was_set = getattr(model, name), name in own
-        own[name] = lambda *args, **kwargs: agreeing(original(*args, **kwargs), self._largest)
-        try:
-            yield
-        finally:
-            own.update({name: original}) if was_set else own.pop(name)
+    def _stopping_together(self, model: nn.Module) -> AbstractContextManager[None]:
+        original = getattr(model, name := compat.CRITERIA_METHOD)
+        return compat.shadowed(model, name, lambda *args, **kwargs: agreeing(original(*args, **kwargs), self._largest))
 
     def _largest(self, *values: int) -> list[int]:
         found = list(values)
