@@ -2,7 +2,7 @@
 
     python benchmarks/disk_offload.py FOLDER
 
-It needs 20 GB in FOLDER, which it frees again, and for the compute time 7 GB of memory in another process.
+It needs 22 GB in FOLDER, which it frees again, and for the compute time 7 GB of memory in another process.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import zoo
 from zoo.training.config import DiskSpec
-from zoo.training.offload.speed import DiskMeter
+from zoo.training.offload.speed import DiskMeter, Rates
 
 MOST_GB, MOST_RATIO = 4, 1.3
 FEW = 1, 4
@@ -75,10 +75,11 @@ def train(model: Path, config: dict, lengths: list[int], seconds: float) -> dict
         before, times = counters("/proc/self/io"), []
         while sum(whole for whole, _ in times) < seconds:
             times.append(step(tokens))
-        whole, update = map(statistics.median, zip(*times, strict=True))
+        steps, updates = zip(*times, strict=True)
+        whole, update = statistics.median(steps), statistics.median(updates)
         moved = {name: (count - before[name]) / len(times) for name, count in counters("/proc/self/io").items()}
         memory = {"peak": counters("/proc/self/status")["VmHWM"] * 1024, "cached": (max(cached) - cached[0]) * 1024}
-        runs[tokens] = {"seconds": whole, "update": update} | moved | memory
+        runs[tokens] = {"steps": steps, "seconds": whole, "update": update} | moved | memory
     assert not zoo.report(engine).fallbacks
     return runs
 
@@ -117,8 +118,11 @@ def main() -> None:
         aio = {"block_size": options.block_size, "queue_depth": options.queue_depth}
         offload = {"device": "nvme", "nvme_path": str(work)}
         config = {"zero_optimization": {"offload_optimizer": offload, "offload_param": offload}, "aio": aio}
+        meter, spec = DiskMeter(work, min(2 << 30, 4 * count)), DiskSpec(None, **aio)
+        before = meter.measure(spec, min(3.0, options.seconds))
         runs = apart(train, work, config, options.tokens, options.seconds)
-        rates = DiskMeter(work, min(2 << 30, 4 * count)).measure(DiskSpec(None, **aio), min(3.0, options.seconds))
+        after = meter.measure(spec, min(3.0, options.seconds))
+        rates = Rates((before.read + after.read) / 2, (before.write + after.write) / 2)
     finally:
         shutil.rmtree(work)
     print(f"the disk reads {rates.read / 1e9:.2f} GB/s and writes {rates.write / 1e9:.2f} GB/s")
@@ -130,8 +134,8 @@ def main() -> None:
         print(f"  read {read / 1e9:.2f} GB and wrote {written / 1e9:.2f} GB, by /proc/self/io")
         print(f"  the page cache grew by at most {run['cached'] / 1e9:.2f} GB")
         print(Result("peak memory, GB", [run["peak"] / 1e9], MOST_GB, at_most=True))
-        ratio = run["seconds"] / max(compute[tokens], disk)
-        print(Result("step / the larger of compute and disk", [ratio], MOST_RATIO, at_most=True))
+        ratios = [seconds / max(compute[tokens], disk) for seconds in run["steps"]]
+        print(Result("step / the larger of compute and disk", ratios, MOST_RATIO, at_most=True))
 
 
 if __name__ == "__main__":

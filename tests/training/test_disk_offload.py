@@ -160,6 +160,24 @@ def test_access_evaluation_generation_export_and_checkpoints(ranks, tmp_path, si
     everything_else(tmp_path) if size == 1 else ranks(size).run(everything_else, tmp_path)
 
 
+def test_the_norm_reads_the_gradients_only_if_they_may_have_been_edited(tmp_path):
+    batch, norms, read = next(batches(1)), [], []
+
+    def edited_step(engine):
+        engine.backward(engine(**batch).loss)
+        for parameter in engine.module.parameters():
+            parameter.grad.to_local().data.mul_(3)
+        return engine.step()
+
+    for step in (lambda engine: engine.train_step(batch), edited_step):
+        engine = start(steady(), tmp_path)
+        with mock.patch.object(os, "preadv", wraps=os.preadv) as reads:
+            norms.append(step(engine).grad_norm)
+        read.append(sum(len(call.args[1][0]) for call in reads.call_args_list))
+    assert norms[1] == pytest.approx(3 * norms[0], rel=1e-5)
+    assert read[1] - read[0] >= 4 * sum(parameter.numel() for parameter in engine.module.parameters())
+
+
 def test_an_update_waits_for_the_checkpoint_that_reads_its_files(tmp_path, monkeypatch):
     engine, data = start(steady(), tmp_path), list(batches(2))
     weights, write_file, may_write = engine.full_state_dict(), checkpointer.write_file, threading.Event()

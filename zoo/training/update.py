@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,15 +45,17 @@ class Updater:
     done: int = 0  # updates that were not skipped
 
     @torch.no_grad()
-    def update(self, scale: float, loss: float, tokens: int) -> StepResult:
-        """Collective. The gradients are to be multiplied by `scale`, and divided by the loss scale."""
+    def update(self, scale: float, loss: float, tokens: int, are_untouched: bool = False) -> StepResult:
+        """Collective. The gradients are to be multiplied by `scale`, and divided by the loss scale.
+
+        They `are_untouched` if no code of the user's has run since the last backward pass.
+        """
         groups, clipping = self.optimizer.param_groups, self.settings.clipping
         if holdings := holdings_of(self.model):
             gradients.complete(self.model, holdings)
         updated = [p for group in groups for p in group["params"] if p.grad is not None]
         scale /= self.scaler.scale
-        with self.layout.world.together() if isinstance(self.optimizer, DiskAdamW) else nullcontext():
-            squares = self._squares(updated)
+        squares = self._squares(updated, are_untouched and not holdings)
         norm, lr = math.sqrt(self.layout.world.sum([squares])[0]) * scale, float(groups[0]["lr"])
         skipped = not math.isfinite(norm)
         if not skipped:
@@ -72,7 +73,7 @@ class Updater:
                 self.scheduler.step()
         return StepResult(loss, norm, lr, skipped, tokens)
 
-    def _squares(self, parameters: Iterable[Any]) -> float:
+    def _squares(self, parameters: Iterable[Any], are_untouched: bool) -> float:
         """This rank's part of the sum of squares, in which a number that several ranks hold counts once."""
         kinds, holdings = defaultdict(list), holdings_of(self.model)
         held = holdings.by_parameter(self.model) if holdings else {}
@@ -82,6 +83,8 @@ class Updater:
             copies = holders.size // (grad.device_mesh.shape[-1] if isinstance(grad, DTensor) else 1)
             for rows in gradients.counted(grad, holding, self.layout) if holding else [local(grad)]:
                 kinds[rows.device, copies].append(rows)
-        on_disk = self.optimizer.squares if isinstance(self.optimizer, DiskAdamW) else None
-        sums = (((on_disk or self.kernels(device).squares)(rows), copies) for (device, copies), rows in kinds.items())
-        return sum(float(parts.cpu().double().sum()) / copies for parts, copies in sums)
+        if isinstance(self.optimizer, DiskAdamW):
+            sums = self.optimizer.squares(kinds.values(), are_untouched)
+        else:
+            sums = [self.kernels(device).squares(rows) for (device, _), rows in kinds.items()]
+        return sum(float(parts.cpu().double().sum()) / copies for parts, (_, copies) in zip(sums, kinds, strict=True))

@@ -1,6 +1,6 @@
 """Adam on state that lies in files: each piece is read ahead, updated in a buffer, and written behind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,27 +25,18 @@ class DiskAdamW(FusedAdamW):
         **options: Any,
     ) -> None:
         super().__init__(groups, kernels, decoupled, **options)
-        self.state_files = files
+        self.state_files, files.squares_of = files, lambda numbers: kernels(CPU).squares([numbers])
         self._grads = {
             slots["grad"].flat.data_ptr(): slots["grad"] for slots in files.slots.values() if "grad" in slots
         }
 
-    def squares(self, grads: Sequence[Tensor]) -> Tensor:
-        """As the kernel of that name. Raises if a gradient could not be written."""
-        transfers, sums, pieces = self.state_files.transfers, [], []
-        transfers.check()
-        for grad in grads:
-            if (slot := self._grads.get(grad.data_ptr())) and grad.numel() == own_rows(slot.view)[0].numel():
-                pieces += [[piece] for piece in slot.pieces]
-            else:
-                sums.append(self.kernels(grad.device).squares([grad]).cpu())
-        try:
-            for (piece,), (buffer,) in zip(pieces, transfers.stream(pieces), strict=True):
-                sums.append(self.kernels(CPU).squares([buffer[: piece.size].view(torch.float32)]))
-                transfers.release(buffer)
-        finally:
-            transfers.settle()
-        return torch.cat([part.flatten().double() for part in sums])
+    def squares(self, groups: Iterable[Sequence[Tensor]], are_untouched: bool) -> list[Tensor]:
+        """Collective. The kernel of that name, for each group of gradients. Raises if one could not be written."""
+        if not are_untouched:
+            self.state_files.squares.clear()
+        with self.state_files.world.together():
+            self.state_files.transfers.check()
+            return [self._squares(grads) for grads in groups]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, grad_scale: float = 1.0) -> Any:
@@ -96,6 +87,24 @@ class DiskAdamW(FusedAdamW):
 
     def _is_in_memory(self, parameter: Tensor) -> bool:
         return "grad" not in self.state_files.slots.get(parameter, ())
+
+    def _squares(self, grads: Sequence[Tensor]) -> Tensor:
+        files, sums, pieces = self.state_files, [], []
+        for grad in grads:
+            slot = self._grads.get(grad.data_ptr())
+            if not slot or grad.numel() != own_rows(slot.view)[0].numel():
+                sums.append(self.kernels(grad.device).squares([grad]).cpu())
+            elif slot in files.squares:
+                sums.append(files.squares[slot])
+            else:
+                pieces += [[piece] for piece in slot.pieces]
+        try:
+            for (piece,), (buffer,) in zip(pieces, files.transfers.stream(pieces), strict=True):
+                sums.append(self.kernels(CPU).squares([buffer[: piece.size].view(torch.float32)]))
+                files.transfers.release(buffer)
+        finally:
+            files.transfers.settle()
+        return torch.cat([part.flatten().double() for part in sums])
 
     def _stream(self, grad_scale: float) -> None:
         files, transfers, jobs = self.state_files, self.state_files.transfers, []

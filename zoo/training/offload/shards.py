@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from zoo.checkpoint.rows import own_rows
 from zoo.errors import DiskError
-from zoo.ops.cpu.memory import on_huge_pages, return_freed_memory
+from zoo.ops.cpu.memory import HUGE_PAGE, on_huge_pages, return_freed_memory
 from zoo.parallel.layout import Layout
 from zoo.training.config import Settings
 from zoo.training.offload.files import Piece
@@ -50,6 +50,7 @@ class DiskShards(Shards):
         super().announce(step)
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
+        self.files.squares.clear()  # the user's code has run since
         with self._collecting(), self._backwards():
             return super().backward(*args, **kwargs)
 
@@ -92,6 +93,7 @@ class DiskShards(Shards):
 
     def drop_gradients(self) -> None:
         self.files.transfers.start_over()
+        self.files.squares.clear()
         super().drop_gradients()
 
     def _reduce(self, table: Any, whole: Tensor | None = None) -> None:
@@ -142,7 +144,7 @@ class DiskShards(Shards):
     def _add(self, master: Tensor, grad: Tensor, stored: set[Tensor]) -> None:
         slot, transfers, adds = self._grads[master], self.files.transfers, master in stored
         try:
-            self.files.fill(slot, grad, adds)
+            self.files.fill_gradient(slot, grad, adds)
         except DiskError as error:  # the other ranks still need this one, so it is raised at the step
             transfers.mark_lost(slot.pieces[0], str(error))
         stored.add(master)
@@ -159,7 +161,7 @@ class DiskShards(Shards):
             transfers.hint(self._pieces(self._unit(index), "weight"), AHEAD_BYTES)
             if following:  # the outermost unit is gathered first, and stays
                 transfers.hint(self._pieces(self._unit(following), "weight"), AHEAD_BYTES)
-        transfers.load(self.files.slots[master]["weight"].pieces, on_huge_pages(values), master.dtype)
+        transfers.load(self.files.slots[master]["weight"].pieces, on_huge_pages(values, 2 * HUGE_PAGE), master.dtype)
 
     def _trim_heap(self) -> None:
         """Small tensors that stay split the holes that each unit's weights leave, until those add up to the model."""

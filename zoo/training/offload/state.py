@@ -5,11 +5,12 @@ never touches those views. It moves the same bytes by direct I/O, and the two wa
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from zoo.checkpoint.rows import own_rows
@@ -48,6 +49,8 @@ class StateFiles:
         )
         self.units = [[shard for shard in unit if shard.padded_count] for unit in shards_by_unit(model)]
         self.slots: dict[Tensor, dict[str, Slot]] = {}  # by master: "weight", and "grad" and MOMENTS if it trains
+        self.squares: dict[Slot, Tensor] = {}  # of gradients, as they were written; an edit of a view goes unseen
+        self.squares_of: Callable[[Tensor], Tensor] | None = None  # the optimizer's kernel
         self.damage: str | None = None  # what has left the weights half-updated
         self._borrower: threading.Thread | None = None
         self._addresses = set[int]()
@@ -64,13 +67,23 @@ class StateFiles:
     def holds(self, tensor: Tensor) -> bool:
         return own_rows(tensor)[0].untyped_storage().data_ptr() in self._addresses
 
-    def fill(self, slot: Slot, tensor: Tensor, adds: bool = False) -> None:
+    def fill(self, slot: Slot, tensor: Tensor, adds: bool = False, see: Callable[[Tensor], None] | None = None) -> None:
         """From this rank's rows of `tensor`."""
         rows = own_rows(tensor)[0].flatten()
         if len(rows) < len(slot.flat):
             rows = nn.functional.pad(rows, (0, len(slot.flat) - len(rows)))
         slot.is_used = True
-        self.transfers.store(slot.pieces, rows, slot.flat.dtype, adds)
+        self.transfers.store(slot.pieces, rows, slot.flat.dtype, adds, see)
+
+    def fill_gradient(self, slot: Slot, grad: Tensor, adds: bool) -> None:
+        """Takes its squares on the way, which saves reading it for the norm."""
+        self.squares.pop(slot, None)
+        if (squares_of := self.squares_of) is None:
+            return self.fill(slot, grad, adds)
+        sums = list[Tensor]()
+        self.fill(slot, grad, adds, lambda numbers: sums.append(squares_of(numbers).flatten()))
+        self.squares[slot] = torch.cat(sums)
+        return None
 
     def clear(self, slot: Slot) -> None:
         if slot.is_used:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -108,13 +108,25 @@ class Transfers:
             part.copy_(buffer.view(dtype)[: len(part)])
             self.release(buffer)
 
-    def store(self, pieces: Sequence[Piece], source: Tensor, dtype: torch.dtype, adds: bool = False) -> None:
-        """Writes the flat `source` as `dtype`, or adds it to what is there. It is free for other uses on return."""
+    def store(
+        self,
+        pieces: Sequence[Piece],
+        source: Tensor,
+        dtype: torch.dtype,
+        adds: bool = False,
+        see: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        """Writes the flat `source` as `dtype`, or adds it to what is there. It is free for other uses on return.
+
+        `see` is shown each piece's numbers as they go out.
+        """
         old = self.stream([[piece] for piece in pieces])
         for piece, part in zip(pieces, source.split(self.piece_bytes // dtype.itemsize), strict=True):
             buffer = next(old)[0] if adds else self.buffer(piece.size)
             numbers = buffer.view(dtype)[: len(part)]
             numbers.add_(part.cpu()) if adds else numbers.copy_(part)
+            if see:
+                see(numbers)
             self.write(piece, buffer)
 
     def forget(self, piece: Piece) -> None:
