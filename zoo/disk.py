@@ -38,21 +38,47 @@ def aligned_bytes(size: int, pinned: bool = False) -> Tensor:
     return memory[-memory.data_ptr() % BLOCK :][:size]
 
 
-class DiskFile:
+class UncachedFile:
+    """Open twice: for direct I/O, and in the usual way for a file system or a buffer that cannot take that."""
+
+    def _open_twice(self, path: str, flags: int) -> None:
+        self._cached = self._open(path, flags)
+        self._direct: int | None = None
+        with contextlib.suppress(OSError):
+            self._direct = self._open(path, flags | DIRECT) if DIRECT else None
+
+    def _open(self, path: str, flags: int) -> int:
+        weakref.finalize(self, os.close, descriptor := os.open(path, flags))
+        return descriptor
+
+    def _move_some(self, memory: memoryview, offset: int, writes: bool) -> int:
+        call = os.pwritev if writes else os.preadv
+        if (direct := self._direct) is not None:
+            try:
+                return call(direct, [memory], offset)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EFAULT):  # larger blocks, or memory that a driver owns
+                    raise
+                self._direct = None
+        count = call(self._cached, [memory], offset)
+        if writes:
+            os.fdatasync(self._cached)  # only clean pages can be evicted
+        evict(self._cached)
+        return count
+
+
+class DiskFile(UncachedFile):
     """It stays open, so a file that is deleted or replaced still gives the old bytes. One that is edited raises."""
 
     def __init__(self, path: str, description: str | None = None) -> None:
         self._name = description or path
         with self._reading():
-            self._cached = self._open(path, os.O_RDONLY)
+            self._open_twice(path, os.O_RDONLY)
             self._stamp = self._current_stamp()
-        self._direct: int | None = None
-        with contextlib.suppress(OSError):  # not every file system has direct I/O
-            if DIRECT:
-                self._direct = self._open(path, os.O_RDONLY | DIRECT)
-            elif sys.platform == "darwin":
-                import fcntl
+        if sys.platform == "darwin":  # its form of direct I/O
+            import fcntl
 
+            with contextlib.suppress(OSError):
                 fcntl.fcntl(self._cached, fcntl.F_NOCACHE, 1)
         if hasattr(os, "posix_fadvise"):  # or the system would read on, past what is then evicted
             os.posix_fadvise(self._cached, 0, 0, os.POSIX_FADV_RANDOM)
@@ -65,28 +91,12 @@ class DiskFile:
         """Both are aligned to blocks. The file may end before the buffer does, but not within `least` bytes."""
         memory, done = buffer.numpy().data, 0
         with self._reading():
-            while done < least and (count := self._read(memory[done : done + PIECE], offset + done)):
+            while done < least and (count := self._move_some(memory[done:][:PIECE], offset + done, writes=False)):
                 done += count
             stamp = self._current_stamp()
         if done < least or stamp != self._stamp:
             what = "shortened" if done < least or stamp[0] < self.size else "changed"
             raise DiskError(f"{self._name} was {what} while in use. Restore it, and load the model again.")
-
-    def _read(self, memory: memoryview, offset: int) -> int:
-        if (direct := self._direct) is not None:
-            try:
-                return os.preadv(direct, [memory], offset)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EFAULT):  # larger blocks, or memory that a driver owns
-                    raise
-                self._direct = None
-        count = os.preadv(self._cached, [memory], offset)
-        evict(self._cached)
-        return count
-
-    def _open(self, path: str, flags: int) -> int:
-        weakref.finalize(self, os.close, descriptor := os.open(path, flags))
-        return descriptor
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._cached)

@@ -107,7 +107,10 @@ def trainable_weights(root: Any) -> list[Weight]:
     return [Weight(*pair) for pair in pairs if pair[0].sharded_param.requires_grad]
 
 
+def groups_of(state: Any) -> Iterator[Any]:
+    """Of one unit's parameters. Older releases of torch have at most one."""
+    return filter(None, state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group])
+
+
 def _groups(root: Any) -> Iterator[Any]:
-    for state in root._get_fsdp_state()._state_ctx.all_states:
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        yield from filter(None, groups)
+    return (group for state in root._get_fsdp_state()._state_ctx.all_states for group in groups_of(state))

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param import alloc_storage
 
 from zoo.compat import give_memory
+from zoo.compat.fsdp import groups_of
 
 
 class Shard:
@@ -44,11 +45,8 @@ class Shard:
 
 def shards_by_unit(model: nn.Module) -> list[list[Shard]]:
     """In the order of `model.modules()`. It works before the units are joined."""
-    found = []
-    for state in (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)):
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        found.append([Shard(parameter) for group in filter(None, groups) for parameter in group.fsdp_params])
-    return found
+    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return [[Shard(parameter) for group in groups_of(state) for parameter in group.fsdp_params] for state in states]
 
 
 @functools.cache

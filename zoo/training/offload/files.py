@@ -1,12 +1,10 @@
 """Nameless files whose space is reserved before it is used. They are written in place, past the page cache."""
 
 import contextlib
-import errno
 import mmap
 import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,19 +25,16 @@ def choose_folder(chosen: str | None) -> Path:
     return Path(os.path.expanduser(chosen)) if chosen else cache_folder().parent
 
 
-class WorkFile:
+class WorkFile(disk.UncachedFile):
     """Its space comes back with its last user, or with the process, however that ends."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.size = folder, 0
-        self._direct: int | None = None
         self._mapping: mmap.mmap | None = None
         with self._doing("write to"):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, prefix="zoo-") as named:
-                self._cached = self._open(named.name, os.O_RDWR)
-                with contextlib.suppress(OSError):  # not every file system has direct I/O
-                    self._direct = self._open(named.name, os.O_RDWR | disk.DIRECT) if disk.DIRECT else None
+                self._open_twice(named.name, os.O_RDWR)
 
     def require_room(self, size: int) -> None:
         with self._doing(f"reserve {size / 1e9:,.2f} GB in"):
@@ -85,25 +80,6 @@ class WorkFile:
         with self._doing("write to"):
             os.fdatasync(self._cached)
         self.evict()
-
-    def _move_some(self, memory: memoryview, offset: int, writes: bool) -> int:
-        call = os.pwritev if writes else os.preadv
-        if (direct := self._direct) is not None:
-            try:
-                return call(direct, [memory], offset)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EFAULT):  # larger blocks, or memory that a driver owns
-                    raise
-                self._direct = None
-        count = call(self._cached, [memory], offset)
-        if writes:
-            os.fdatasync(self._cached)  # only clean pages can be evicted
-        self.evict()
-        return count
-
-    def _open(self, path: str, flags: int) -> int:
-        weakref.finalize(self, os.close, descriptor := os.open(path, flags))
-        return descriptor
 
     @contextlib.contextmanager
     def _doing(self, what: str) -> Iterator[None]:
