@@ -1,6 +1,5 @@
 """Plans the split of a model that is fused block by block, and checks it against the whole blocks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +10,7 @@ from zoo.compat.lora import is_adapter
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks import probe
 from zoo.inject.blocks.kinds import class_kind, kind_of
+from zoo.inject.blocks.probe import Read
 from zoo.inject.match import find_block_models, join, parts_of
 from zoo.parallel.layers import attach, part_of
 from zoo.policies.blocks.form import BlockPolicy, Form
@@ -34,7 +34,7 @@ class BlockSplit:
     chains: list[Chain] = field(default_factory=list)
     samples: dict[object, tuple[type[Form], nn.Module]] = field(default_factory=dict)  # a block of each kind
 
-    def results(self, device: torch.device, read: Callable[[Tensor], Tensor] = Tensor.detach) -> list[Tensor]:
+    def results(self, device: torch.device, read: Read = Tensor.detach) -> list[Tensor]:
         """What the samples' original code gives in float32, whole or split as they are now."""
         results = []
         for form, block in self.samples.values():

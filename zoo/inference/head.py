@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from zoo import compat, ops
-from zoo.inject import seq2seq
+from zoo.inject.head_probe import head_is_plain
 from zoo.inject.injection import Binding, Fallback
 from zoo.inject.install import SHARED_INJECTION
 from zoo.inject.origin import has_method_from, own_packages
 from zoo.inject.swap import original_class
-from zoo.inject.verify import head_is_plain
 from zoo.inject.watch import find_obstacle, is_patched
 from zoo.ops.quantized import Quantized, exact_products, memory_of
 from zoo.policies.seq2seq import Seq2SeqPolicy
@@ -45,11 +44,7 @@ def read_head(model: Any, backbone: nn.Module, binding: Binding) -> ops.Linear:
     if isinstance(policy, Seq2SeqPolicy) and policy.input_scale_of_head(model) != binding.stack.logit_scale:
         raise Fallback("the model scales the decoder's output otherwise than the decoder's config says")
     if forward not in binding.plain_heads:
-        binding.plain_heads[forward] = (
-            seq2seq.head_is_plain(policy, model, backbone, head)
-            if isinstance(policy, Seq2SeqPolicy)
-            else head_is_plain(model, backbone, head, binding.stack)
-        )
+        binding.plain_heads[forward] = head_is_plain(policy, model, backbone, head, binding.stack)
     if not binding.plain_heads[forward]:
         raise Fallback("the logits are more than a projection of the hidden state")
     return linear

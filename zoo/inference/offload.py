@@ -19,7 +19,8 @@ from zoo.compat.lora import is_adapter
 from zoo.disk import IS_SUPPORTED, ScratchFile
 from zoo.errors import InputError, LoadError, UnsupportedError
 from zoo.inference.quantized_io import save_piecewise
-from zoo.inject.install import require_unquantized, wanted_dtypes
+from zoo.inject.casting import wanted_dtypes
+from zoo.inject.install import require_unquantized
 from zoo.inject.match import decoders, join
 from zoo.inject.offload.weight import READ_ONLY, InHost, Offloaded, Source, offloaded_in, set_parameters
 from zoo.inject.placement import allocate

@@ -22,7 +22,7 @@ from zoo.inference.quantized_io import find_codes, override_saving
 from zoo.inference.seq2seq_split import add_seq2seq, forgo_graphs, keep_local, seq2seq_chains
 from zoo.inject.blocks.plan import place_blocks
 from zoo.inject.blocks.state import FUSION, fusion_of
-from zoo.inject.install import RECORD, uninject
+from zoo.inject.install import RECORD, STRICT_ADVICE, uninject
 from zoo.inject.match import find_matches, join, parts_of
 from zoo.inject.placement import allocate
 from zoo.inject.undo import undone_on_error
@@ -36,6 +36,7 @@ from zoo.policies.seq2seq import Seq2SeqPolicy
 from zoo.policies.sharding import ShardPlan, add_policy, plan_by_styles
 
 PROBE_TOKENS = 8
+MUST_PASS = "A split model must pass, so use tp_size=1."
 
 
 def split_model(model: Any, world: World, options: dict[str, Any], inject: Callable[..., None]) -> Any:
@@ -71,10 +72,8 @@ def split_model(model: Any, world: World, options: dict[str, Any], inject: Calla
                 how = {"strict": is_fused or options["strict"], "graph": is_fused and options["graph"]}
                 inject(model, dtype=None if stored else options["dtype"], **how)
             except UnsupportedError as error:
-                advice = "A split model must pass, so use tp_size=1."
-                raise UnsupportedError(
-                    f"{str(error).partition(' Pass strict')[0]} {advice}" if is_fused else str(error)
-                ) from error
+                reason = f"{str(error).partition(STRICT_ADVICE)[0]} {MUST_PASS}" if is_fused else str(error)
+                raise UnsupportedError(reason) from error
             _keep_features_local(model, plan, world.device)
             forgo_graphs(model)
         override_saving(model)
@@ -156,7 +155,7 @@ def _inject_or_refuse(model: Any, inject: Callable[..., None], dtype: torch.dtyp
         inject(model, dtype=dtype, strict=strict)
     for module in (module for part in parts_of(model).values() for module in part.modules()):
         if (fusion := fusion_of(module)) and (fault := fusion.failed_probe()):
-            raise UnsupportedError(f"The probe found that {fault}. A split model must pass, so use tp_size=1.")
+            raise UnsupportedError(f"The probe found that {fault}. {MUST_PASS}")
     for warning in caught:
         warnings.warn(warning.message, stacklevel=5)
 

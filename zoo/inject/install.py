@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import nn
 
 from zoo import compat, ops
-from zoo.compat import pretrained
 from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
 from zoo.inject.blocks.entry import forget_recordings
 from zoo.inject.blocks.padding import note_holder
 from zoo.inject.blocks.plan import BlockPlan, conv_weights
 from zoo.inject.blocks.state import BLOCK, FUSION, Fusion
+from zoo.inject.casting import cast_and_move, needs_conversion
 from zoo.inject.injection import ATTRIBUTE, Fallback, Injection, injection_of
 from zoo.inject.match import Match, find_block_models, find_matches, is_served, join, parts_of, unfused_messages
 from zoo.inject.offload.weight import load_back
@@ -29,59 +28,21 @@ from zoo.inject.quantizing import (
     require_quantizable,
     schemes_in,
 )
+from zoo.inject.record import RECORD, Record
 from zoo.inject.swap import Override, is_swapped, swap, unswap
 from zoo.inject.traced.plan import TracedPlan
 from zoo.inject.traced.site import SITE, Sites
-from zoo.inject.watch import is_patched
+from zoo.inject.watch import require_own_forward
 from zoo.ops.cpu.memory import return_freed_memory
 from zoo.parallel.holdings import holdings_of
 from zoo.parallel.layers import part_of
 
 Model = TypeVar("Model")
 Overrides = Callable[[Match], dict[nn.Module, tuple[Override, ...]]]
-RECORD = "_zoo_record"  # on the module that the user passed, or on each component of a pipeline
 BACKBONE_PATH = "_zoo_backbone_path"  # on each root
 SHARED_INJECTION = "_zoo_shared_injection"  # on each swapped module
 TRAINING = "_zoo_training"  # on the module that an engine trains, and on each that it swapped
-
-
-@dataclass
-class Record:
-    """What to report, and what `revert` restores."""
-
-    training: dict[str, bool]  # by module path
-    trainable: dict[str, bool]  # by parameter name
-    backend: str = "reference"
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "Record":
-        return cls(
-            {path: module.training for path, module in model.named_modules()},
-            {name: parameter.requires_grad for name, parameter in model.named_parameters()},
-        )
-
-    @classmethod
-    def before_injection(cls, model: nn.Module) -> "Record":
-        """Looks through earlier injections of the model or of its parts."""
-        record = cls.of(model)
-        for path, module in model.named_modules():
-            if (earlier := vars(module).get(RECORD)) and earlier.fits(module):
-                for flags, older in ((record.training, earlier.training), (record.trainable, earlier.trainable)):
-                    flags.update((join(path, name), flag) for name, flag in older.items() if join(path, name) in flags)
-        return record
-
-    def fits(self, model: nn.Module) -> bool:
-        """Not once parameters have been added, as by an adapter: whoever added them has set the flags since."""
-        return all(name in self.trainable for name, _ in model.named_parameters())
-
-    def restore(self, model: nn.Module) -> None:
-        for path, module in model.named_modules():
-            module.training = self.training.get(path, module.training)
-        for name, parameter in model.named_parameters():
-            if self.trainable[name]:
-                with torch.inference_mode(parameter.is_inference()):
-                    parameter.requires_grad_(True)
+STRICT_ADVICE = " Pass strict=False to run it on its original code."  # cut off where zoo itself asked for strict
 
 
 @dataclass
@@ -140,10 +101,10 @@ def inject(
         for name, part in parts.items():
             now, record = Record.of(part), Record.before_injection(part)
             record.backend = ops.select_backend(device).name
-            undo.enter_context(_undone_on_error(part, now, converts=_needs_conversion(part, dtype, device)))
+            undo.enter_context(_restored_on_error(part, now, converts=needs_conversion(part, dtype, device)))
             if scheme:  # before the cast, which would round the weights a first time
                 undo.enter_context(quantized(part, scheme, device, name))
-            _convert(part, dtype, device)
+            cast_and_move(part, dtype, device)
             require_kernel_types(part, name)
             part.eval().requires_grad_(False)
             prepared[name] = _prepare(part, record, device, graph, verify)
@@ -155,7 +116,7 @@ def inject(
         unknown = {join(name, path) for name, ready in prepared.items() for path in ready.unknown}
         for path, message in unfused_messages(model, skipped).items():
             if strict and not (allows_unknown and path in unknown):
-                raise UnsupportedError(f"{message} Pass strict=False to run it on its original code.")
+                raise UnsupportedError(message + STRICT_ADVICE)
             warnings.warn(message, ZooWarning, stacklevel=3)
         for name, ready in prepared.items():
             ready.install(parts[name], overrides)
@@ -243,8 +204,7 @@ def _prepare(model: nn.Module, record: Record, device: torch.device, graph: bool
 
 
 def _bind(match: Match, injection: Injection) -> None:
-    if is_patched(match.backbone, "forward"):
-        raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
+    require_own_forward(match.backbone)
     injection.bind(match.backbone, warn=False)
     place(match.root, huge_pages=True)  # the head
 
@@ -258,36 +218,8 @@ def _remove(model: nn.Module) -> None:
             vars(module).pop(name, None)
 
 
-def wanted_dtypes(model: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[Tensor, torch.dtype]]:
-    """Each tensor, and its type as `from_pretrained` has it: RoPE's frequencies and a few weights are not narrowed."""
-    models = [module for module in model.modules() if dtype and isinstance(module, PreTrainedModel)]
-    wide = {
-        id(x) for each in models for name, x in each.named_parameters() if pretrained.stays_float32(each, name, dtype)
-    }
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if dtype is None or not tensor.is_floating_point() or compat.is_rope_buffer(name):
-            yield tensor, tensor.dtype
-        else:
-            yield tensor, torch.float32 if id(tensor) in wide else dtype
-
-
-def _needs_conversion(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> bool:
-    return any((tensor.device, tensor.dtype) != (device, wanted) for tensor, wanted in wanted_dtypes(model, dtype))
-
-
-def _convert(model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
-    if _needs_conversion(model, dtype, device):
-        dtypes = {id(tensor): wanted for tensor, wanted in wanted_dtypes(model, dtype)}
-
-        def convert(tensor: Tensor) -> Tensor:
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():  # or it could never train again
-                return tensor.to(device, dtypes.get(id(tensor)))
-
-        model._apply(convert)
-
-
 @contextmanager
-def _undone_on_error(model: nn.Module, flags: Record, converts: bool) -> Iterator[None]:
+def _restored_on_error(model: nn.Module, flags: Record, converts: bool) -> Iterator[None]:
     # A cast loses digits, so the old tensors are held until it is known to stay.
     parameters = [(parameter, parameter.data) for parameter in model.parameters()] if converts else []
     buffers = [(module, dict(module._buffers)) for module in model.modules()] if converts else []

@@ -78,11 +78,9 @@ def _move_codes(weights: list[Quantized]) -> None:
 def allocate(module: nn.Module, device: torch.device) -> None:
     """Gives parameters on the meta device memory that is laid out as `place` wants it, so that it copies nothing."""
     parameters = [(parameter, transposed) for parameter, transposed in _parameters(module) if parameter.is_meta]
-    sizes = [parameter.nbytes for parameter, _ in parameters]
-    arena = Arena.holding(sizes) if device.type == "cpu" and HAS_HUGE_PAGES and sum(sizes) >= HUGE_PAGE else None
+    empty = allocator(device, [parameter.nbytes for parameter, _ in parameters])
     for parameter, transposed in parameters:
-        shape, dtype = torch.Size(reversed(parameter.shape)) if transposed else parameter.shape, parameter.dtype
-        rows = torch.empty(shape, dtype=dtype, device=device) if arena is None else arena.empty(shape, dtype)
+        rows = empty(parameter.shape[::-1] if transposed else parameter.shape, parameter.dtype)
         compat.give_memory(parameter, rows.t() if transposed else rows)
 
 

@@ -15,7 +15,6 @@ from zoo.inject import verify
 from zoo.inject.origin import has_method_from
 from zoo.inject.swap import original_class
 from zoo.inject.watch import helper_methods
-from zoo.policies.seq2seq import Seq2SeqPolicy
 
 SOURCE_TOKENS, SOURCE_PADDING = 6, 2
 
@@ -60,21 +59,3 @@ def probe(policy: Any, backbone: nn.Module, stack: Stack, backend: ops.Backend) 
     original = _Prompted(backbone, policy.blocks, encoder_hidden_states=states, encoder_attention_mask=mask.long())
     fields = {name: getattr(stack, name) for name in Stack.__dataclass_fields__}
     verify.probe(policy, original, _PromptedStack(**fields, states=states, mask=mask), backend)
-
-
-def head_is_plain(policy: Seq2SeqPolicy, root: nn.Module, backbone: nn.Module, head: nn.Linear) -> bool:
-    """Whether the model's logits are the head's, of the decoder's output times the policy's scale."""
-    seen: list[Tensor] = []
-    marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).repeat(1, 2, 1)
-
-    def keep_hidden(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        seen.append(output[0] * policy.input_scale_of_head(root))
-
-    def replace_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Tensor:
-        seen.append(args[0])
-        return marker.clone()
-
-    ids, states = marker.new_ones(1, 2, dtype=torch.long), marker.new_ones(1, 2, head.weight.shape[1])
-    with verify.own_hook(backbone, keep_hidden), verify.own_hook(head, replace_logits):
-        logits = root(encoder_outputs=(states,), decoder_input_ids=ids, use_cache=False, return_dict=True).logits
-    return len(seen) == 2 and torch.equal(*seen) and torch.equal(logits, marker)

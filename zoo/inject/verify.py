@@ -24,7 +24,6 @@ from zoo.errors import DiskError, UnsupportedError
 from zoo.inject.noise import noise_of, rounding_activations
 from zoo.inject.swap import original_class
 from zoo.ops.quantized import exact_products
-from zoo.ops.reference.attention import capped
 from zoo.ops.reference.experts import route
 from zoo.policies import DecoderPolicy
 
@@ -237,23 +236,3 @@ def _run_wider(call: Call, dtype: torch.dtype) -> Tensor:
 
 def hidden_of(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
-
-
-def head_is_plain(root: nn.Module, backbone: nn.Module, head: nn.Linear, stack: Stack) -> bool:
-    """Whether the model's logits are `head(hidden state)`, with the stack's scale and cap and nothing more."""
-    seen: list[Tensor] = []
-    marker = torch.linspace(-1000, 1000, head.weight.shape[0]).to(head.weight).repeat(1, 2, 1)
-
-    def replace_logits(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Tensor:
-        seen.append(args[0])
-        return marker.clone()
-
-    def keep_hidden(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        seen.append(output[0].clone())
-
-    ids = torch.ones(1, 2, dtype=torch.long, device=head.weight.device)
-    with own_hook(backbone, keep_hidden), own_hook(head, replace_logits):
-        logits = root(input_ids=ids, use_cache=False, return_dict=True).logits
-    expected = capped(marker.float() * stack.logit_scale, stack.logit_cap)
-    rounding = 0 if (stack.logit_scale, stack.logit_cap) == (1, 0) else 4 * torch.finfo(marker.dtype).eps
-    return len(seen) == 2 and torch.equal(*seen) and torch.allclose(logits.float(), expected, rounding, 0)

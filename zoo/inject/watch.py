@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zoo import compat
 from zoo.compat.lora import is_adapter
+from zoo.errors import UnsupportedError
 from zoo.inject.offload.weight import Offloaded
 from zoo.inject.swap import original_class
 from zoo.ops.quantized import Quantized
@@ -114,6 +115,11 @@ def find_patch(module: nn.Module, name: str) -> str | None:
         if inspect.isfunction(getattr(type(module), method)) and is_patched(module, method):
             return f"the {method} of {name} was replaced"
     return None
+
+
+def require_own_forward(backbone: nn.Module) -> None:
+    if is_patched(backbone, "forward"):
+        raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
 
 
 def is_patched(module: nn.Module, method: str) -> bool:

@@ -16,7 +16,7 @@ from zoo.compat import lora
 from zoo.compat.copies import has_inference_hooks
 from zoo.errors import UnsupportedError
 from zoo.inference.api import init_inference, inject_parts
-from zoo.inject.install import TRAINING
+from zoo.inject.install import STRICT_ADVICE, TRAINING
 from zoo.inject.match import find_matches
 from zoo.inject.origin import LIBRARIES, has_method_from, own_packages, policy_of
 from zoo.inject.report import report
@@ -108,7 +108,7 @@ class Generation:
             else:
                 inject_parts(twin.model, twin.team, self._device)
         except UnsupportedError as error:
-            raise UnsupportedError(str(error).partition(". Pass strict=False")[0]) from None
+            raise UnsupportedError(str(error).partition(f".{STRICT_ADVICE}")[0]) from None
 
     def _add_to_report(self, twin: Twin, training: Training) -> None:
         found = report(twin.model)

@@ -18,6 +18,7 @@ from zoo.inject.blocks.entry import entry_forward, forget_recordings
 from zoo.inject.blocks.forward import block_forward
 from zoo.inject.blocks.kinds import PACKAGES
 from zoo.inject.blocks.padding import skipping_method
+from zoo.inject.blocks.probe import Read
 from zoo.inject.blocks.state import BLOCK, FUSION, Block, Fusion, block_of, fusion_of
 from zoo.inject.origin import package_of
 from zoo.inject.placement import place
@@ -25,8 +26,6 @@ from zoo.inject.swap import Override, original_class, swap
 from zoo.ops import DTYPES
 from zoo.policies.blocks.form import Form
 from zoo.policies.blocks.layers import ConvForm
-
-Read = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -118,7 +117,7 @@ def _survey(
     return result
 
 
-def replacing_apply(original: Callable[..., Any], model: nn.Module, /, fn: Read, *args: Any, **kwargs: Any) -> Any:
+def replacing_apply(original: Callable[..., Any], model: nn.Module, /, fn: Any, *args: Any, **kwargs: Any) -> Any:
     """After a cast or a move, the weights are laid out again, and no recording holds on to the old ones."""
     if (fusion := fusion_of(model)) is None:
         return original(model, fn, *args, **kwargs)

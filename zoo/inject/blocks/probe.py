@@ -23,6 +23,8 @@ TOLERANCE = 1e-4  # of what the block adds to its input, in float32
 GPU_TOLERANCE = 4e-3  # cuDNN rounds to TF32 by default
 ROUNDINGS = 2  # of the result. Past that, the container may err up to twice as much as the original
 
+Read = Callable[[Tensor], Tensor]  # gives a parameter's values, which may still lie in a file
+
 
 def probe(
     form: type[Form],
@@ -30,7 +32,7 @@ def probe(
     ops: DiffusionOps,
     dtype: torch.dtype,
     device: torch.device,
-    read: Callable[[Tensor], Tensor],
+    read: Read,
     gradients: bool,
 ) -> str | None:
     """Says how they differ, if they do. Float32 shows a wrong equation, and a half type a wrong kernel."""

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from zoo import ops
 from zoo.errors import UnsupportedError, ZooWarning
 from zoo.inject.blocks.kinds import class_kind, kind_of
-from zoo.inject.blocks.probe import probe
+from zoo.inject.blocks.probe import Read, probe
 from zoo.ops.diffusion import DiffusionOps, diffusion_ops
 from zoo.ops.training import kernels_for
 from zoo.policies.blocks.form import BlockPolicy, Form
@@ -39,11 +38,8 @@ class Fusion:
         self._refusals: dict[tuple[object, ...], str | None] = {}  # by kind of block, type and device
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            Fusion,
-            (self.policy, self.graph, self.verify, self.trains, self.team),
-            {"masks_outputs": self.masks_outputs},
-        )
+        arguments = self.policy, self.graph, self.verify, self.trains, self.team
+        return Fusion, arguments, {"masks_outputs": self.masks_outputs}
 
     def count(self, reason: str) -> None:
         with self.lock:
@@ -61,12 +57,7 @@ class Fusion:
         return diffusion_ops(kernels_for(self.backend_on(device)))
 
     def prove(
-        self,
-        block: "Block",
-        module: nn.Module,
-        dtype: torch.dtype,
-        device: torch.device,
-        read: Callable[[Tensor], Tensor] = Tensor.detach,
+        self, block: "Block", module: nn.Module, dtype: torch.dtype, device: torch.device, read: Read = Tensor.detach
     ) -> None:
         """Probes one block of each kind, once for each type and device. Raises UnsupportedError if it differs."""
         key = block.kind, dtype, device
@@ -77,16 +68,15 @@ class Fusion:
         if refusal := self._refusals.get(key):
             raise UnsupportedError(refusal)
 
-    def _refusal(self, block: "Block", module: nn.Module, dtype: torch.dtype, device: torch.device, read: Any) -> Any:
+    def _refusal(
+        self, block: "Block", module: nn.Module, dtype: torch.dtype, device: torch.device, read: Read
+    ) -> str | None:
         def attempt(chosen: DiffusionOps) -> str | None:
             return probe(block.form, module, chosen, dtype, device, read, gradients=self.trains)
 
         refusal = attempt(self.ops_on(device))
-        if (
-            refusal
-            and self.backend_on(device).name == "cuda"
-            and not attempt(diffusion_ops(kernels_for(ops.REFERENCE)))
-        ):
+        is_cuda = self.backend_on(device).name == "cuda"
+        if refusal and is_cuda and not attempt(diffusion_ops(kernels_for(ops.REFERENCE))):
             warnings.warn(f"Running on the slower reference back end: {refusal}.", ZooWarning, stacklevel=4)
             self.backends[device] = ops.REFERENCE  # the kernels are at fault, and not the form
             return None

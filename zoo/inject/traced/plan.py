@@ -10,11 +10,12 @@ from torch import nn
 from zoo import compat
 from zoo.errors import UnsupportedError
 from zoo.inject.blocks.plan import Survey
+from zoo.inject.blocks.probe import Read
 from zoo.inject.match import is_served, join
 from zoo.inject.placement import place
 from zoo.inject.swap import Override, original_class, swap
 from zoo.inject.traced.forms import TracedGatedMLP, TracedNorm
-from zoo.inject.traced.site import SITE, Read, Site, Sites, traced_forward
+from zoo.inject.traced.site import SITE, Site, Sites, traced_forward
 
 OVERRIDE: Override = ("forward", traced_forward)
 MAX_MODULES, MAX_PARAMETERS = 12, 6  # of a gated MLP, with room for dropouts and activations
@@ -34,9 +35,8 @@ class TracedPlan:
             part, before = model.get_submodule(root), len(self.found.fused)
             self._search(part, root, sites, device, _dtype_of(part, torch.float32), read)
             counts = Counter(list(self.found.fused.values())[before:])
-            if said := " and ".join(
-                f"{count} {NOUNS[name]}{'s' * (count > 1)}" for name, count in sorted(counts.items())
-            ):
+            kinds = (f"{count} {NOUNS[name]}{'s' * (count > 1)}" for name, count in sorted(counts.items()))
+            if said := " and ".join(kinds):
                 self.reasons[root] = f"{reason}, so only {said} {'is' if counts.total() == 1 else 'are'} fused"
 
     def _search(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import KernelError
-from zoo.inject.blocks.probe import GPU_TOLERANCE, TOLERANCE, own_modes, seeded_noise
+from zoo.inject.blocks.probe import GPU_TOLERANCE, TOLERANCE, Read, own_modes, seeded_noise
 from zoo.inject.traced.forms import Form
 from zoo.inject.traced.terms import bare_copy
 
@@ -23,7 +23,7 @@ def probe(
     fused: Fused,
     dtype: torch.dtype,
     device: torch.device,
-    read: Callable[[Tensor], Tensor],
+    read: Read,
     gradients: bool,
 ) -> str | None:
     """Says how they differ, if they do."""

@@ -14,6 +14,7 @@ from zoo import compat, ops
 from zoo.compat import tracing
 from zoo.compat.lora import is_adapter
 from zoo.errors import KernelError, UnsupportedError
+from zoo.inject.blocks.probe import Read
 from zoo.inject.swap import original_class
 from zoo.inject.traced.forms import Form, TracedGatedMLP, Weights, match_form
 from zoo.inject.traced.probe import probe
@@ -29,8 +30,6 @@ SITE = "_zoo_site"
 # These are not counted. The report has the first as left, and experts that no token chose get the second.
 GATHERS, EMPTY = "its layers gather their features from all ranks", "its input is empty"
 PLAIN = (Tensor, nn.Parameter)
-
-Read = Callable[[Tensor], Tensor]
 
 
 class Sites:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from zoo import compat, ops
 from zoo.errors import UnsupportedError
-from zoo.inject.blocks.plan import BlockPlan, Read, Survey
+from zoo.inject.blocks.plan import BlockPlan, Survey
+from zoo.inject.blocks.probe import Read
 from zoo.inject.blocks.state import Block, Fusion
 from zoo.parallel import World
 from zoo.policies.blocks.form import BlockPolicy

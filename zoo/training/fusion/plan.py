@@ -13,20 +13,21 @@ from zoo.errors import UnsupportedError
 from zoo.inference import nested
 from zoo.inference.forward import checked_forward
 from zoo.inject.blocks.plan import BlockPlan
+from zoo.inject.blocks.probe import Read
 from zoo.inject.install import TRAINING
 from zoo.inject.match import Match, find_block_models, find_matches, is_served, join
 from zoo.inject.origin import has_method_from, require_own_code
 from zoo.inject.swap import Override, swap
 from zoo.inject.traced.plan import OVERRIDE, TracedPlan
 from zoo.inject.traced.site import Sites
-from zoo.inject.watch import is_patched
+from zoo.inject.watch import require_own_forward
 from zoo.ops.training import Kernels
 from zoo.parallel import World
 from zoo.policies.seq2seq import Seq2SeqPolicy
 from zoo.policies.training import TrainingStack
 from zoo.training.fusion.blocks import block_units, direct_call, plan_blocks, viewless_forward
 from zoo.training.fusion.forward import backbone_forward, causal_forward, linear_forward, position_keeping_forward
-from zoo.training.fusion.probe import Read, probe
+from zoo.training.fusion.probe import probe
 from zoo.training.fusion.recompute import offloading_forward, recomputed_forward
 from zoo.training.fusion.state import Proven, Training
 from zoo.training.pipeline.turn import leaving_call, returning_forward
@@ -96,8 +97,7 @@ def plan_fusion(model: nn.Module, training: Training, dtype: torch.dtype, world:
 
 
 def _prove(match: Match, kernels: Kernels, device: torch.device, read: Read | None) -> list[nn.Module]:
-    if is_patched(match.backbone, "forward"):
-        raise UnsupportedError("its forward was replaced on the instance, as a device_map does")
+    require_own_forward(match.backbone)
     stack = TrainingStack(match.policy(match.backbone.config), match.backbone)
     called = stack.called_modules(device)
     require_own_code(stack.policy, match.backbone, called)

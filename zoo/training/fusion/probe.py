@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from zoo.compat.experts import eagerly
 from zoo.containers.training import TrainingMixture
 from zoo.errors import UnsupportedError
+from zoo.inject.blocks.probe import Read
 from zoo.inject.swap import original_class
 from zoo.inject.verify import BATCH, PADDING, POSITION_RANGE, TOKENS, hidden_of, is_clear_choice
 from zoo.ops.training import Kernels
@@ -23,7 +24,6 @@ from zoo.training.fusion.call import read_call
 from zoo.training.fusion.stack import run_block, run_routed_block
 
 TOLERANCE = 1e-4
-Read = Callable[[Tensor], Tensor]  # a parameter's values
 
 
 class Difference(Exception):
