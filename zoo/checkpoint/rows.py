@@ -1,7 +1,5 @@
 """Which rows of a tensor a rank holds under FSDP2, and how to get the whole tensor back."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -43,25 +41,21 @@ def gather_parts(part: Tensor, team: ops.Team, split: Split, dtype: torch.dtype)
     """Collective. The whole of a tensor that tensor parallelism has split."""
     part = part.detach()
     whole = part.new_empty(split.whole_shape(part.shape), dtype=dtype)
-    sources: list[Any] = (
-        [(0, whole, part)]
-        if split.dim is None
-        else [
-            (
-                rank,
-                whole.narrow(split.dim, start, stop - start),
-                part.narrow(split.dim, offset, stop - start) if rank == team.rank else None,
-            )
-            for rank in range(team.size)
-            for offset, (start, stop) in split.owned(rank)
-        ]
-    )
-    for rank, target, source in sources:
+
+    def send(rank: int, target: Tensor, source: Tensor | None) -> None:
         dense = target.contiguous()
-        if rank == team.rank:
+        if source is not None:
             dense.copy_(source)
         dist.broadcast(dense.view(-1).view(torch.uint8), group=team.group, group_src=rank)
         target.copy_(dense)
+
+    if split.dim is None:
+        send(0, whole, None if team.rank else part)
+        return whole
+    for rank in range(team.size):
+        for offset, (start, stop) in split.owned(rank):
+            own = part.narrow(split.dim, offset, stop - start) if rank == team.rank else None
+            send(rank, whole.narrow(split.dim, start, stop - start), own)
     return whole
 
 

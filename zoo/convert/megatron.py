@@ -192,15 +192,10 @@ class _Merger:
         self.plain(f"{layer}.mlp_out", f"{target}.down_proj", (hidden, width), 1, has_bias)
 
     def experts(self, layer: str, target: str) -> None:
-        count, width = (
-            self.config.num_experts,
-            getattr(self.config, "moe_intermediate_size", self.config.intermediate_size),
-        )
+        count = self.config.num_experts
+        width = getattr(self.config, "moe_intermediate_size", self.config.intermediate_size)
         up, down = (count, 2 * width, self.hidden), (count, self.hidden, width)
         self.copy(f"{layer}.router.weight", f"{target}.gate.weight", (count, self.hidden))
-        self.add(
-            f"{target}.experts.gate_up_proj", up, partial(_gates_first, self.take(f"{layer}.experts_in.weight", up, 1))
-        )
-        self.add(
-            f"{target}.experts.down_proj", down, partial(_joined, self.take(f"{layer}.experts_out.weight", down, 2), 2)
-        )
+        ups, downs = self.take(f"{layer}.experts_in.weight", up, 1), self.take(f"{layer}.experts_out.weight", down, 2)
+        self.add(f"{target}.experts.gate_up_proj", up, partial(_gates_first, ups))
+        self.add(f"{target}.experts.down_proj", down, partial(_joined, downs, 2))

@@ -136,12 +136,8 @@ class ReplayLoop:
     def __init__(self, picker: Picker, step: Step, head: ops.Linear, start: Continuation, shows_cache: bool) -> None:
         """A cache that the caller will see needs the keys of every row's padding, so then no row is dropped."""
         self.picker, self.step, self.head, self.stack = picker, step, head, picker.binding.stack
-        self.cache, self.mask, self.memory, self._first_positions = (
-            start.cache,
-            start.mask,
-            start.memory,
-            start.positions,
-        )
+        self.cache, self.mask, self.memory = start.cache, start.mask, start.memory
+        self._first_positions = start.positions
         self._drops_rows = not shows_cache and picker.rules.pad is not None
         self._idle = IdleRows(picker.binding.backend, len(step.buffers.tokens))
         self._loan = ExitStack()  # of the step, once it is a smaller one than the caller's

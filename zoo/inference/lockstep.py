@@ -65,9 +65,8 @@ def _call(model: Any, what: str, *arguments: Any) -> Any:
 
 def agreed_forward(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _call(model, "forward", args, kwargs):
-        wants_weights = kwargs.get("output_attentions") or getattr(
-            getattr(model, "config", None), "output_attentions", False
-        )
+        config = getattr(model, "config", None)
+        wants_weights = kwargs.get("output_attentions") or getattr(config, "output_attentions", False)
         if wants_weights and any(part.is_local for part in map(part_of, model.modules()) if part):
             raise UnsupportedError("Each rank has only some of the heads, so output_attentions would lack the others.")
         return original(model, *args, **kwargs)
@@ -79,15 +78,16 @@ def agreed_generate(original: Callable[..., Any], model: Any, /, *args: Any, **k
         return original(model, *args, **kwargs)
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """The CPU's, and a GPU's own."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
 @contextmanager
 def first_ranks_generators(team: ops.Team, device: torch.device) -> Iterator[None]:
     """All draw as the team's first rank does. Those that had other streams get them back afterwards."""
-    generators = [
-        torch.default_generator,
-        *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
-    ]
     replaced = []
-    for generator in generators:
+    for generator in default_generators(device):
         own = generator.get_state()
         with team.guard():
             dist.broadcast(first := own.clone(), group=team.group, group_src=0)

@@ -121,11 +121,8 @@ def quantized(model: nn.Module, scheme: str, device: torch.device, prefix: str =
 def guard_loading(model: nn.Module) -> None:
     """`load_state_dict` would overwrite all other weights, and only then report the quantized ones."""
     for module in model.modules():
-        if (
-            (module is model or isinstance(module, PreTrainedModel))
-            and schemes_in(module)
-            and GUARDED not in vars(module)
-        ):
+        can_load = module is model or isinstance(module, PreTrainedModel)
+        if can_load and schemes_in(module) and GUARDED not in vars(module):
             vars(module)[GUARDED] = True
             module.register_load_state_dict_pre_hook(_refuse_overwriting)
 

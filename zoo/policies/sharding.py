@@ -21,6 +21,11 @@ from zoo.policies.reader import Reader
 Spans = list[list[Span]]  # by rank
 
 
+def _dim_of(layer: nn.Module, role: Role | None) -> int:
+    """The one along which its weight is cut. A Conv1D's is transposed."""
+    return int((role == "inputs") != isinstance(layer, Conv1D))
+
+
 @dataclass
 class ShardPlan:
     size: int
@@ -29,14 +34,14 @@ class ShardPlan:
     chains: dict[str, list[nn.Module]] = field(default_factory=dict)
 
     def add(self, layer: Any, role: Role, spans: Spans) -> None:
-        dim = int((role == "inputs") != isinstance(layer, Conv1D))
+        dim = _dim_of(layer, role)
         split = Split(dim, tuple(map(tuple, spans)))
         if split.length != layer.weight.shape[dim] or not all(a < b for own in spans for a, b in own):
             raise InputError(f"A weight of shape {tuple(layer.weight.shape)} does not split over {self.size} ranks.")
         self.layers[layer] = role, split
 
     def add_evenly(self, layer: Any, role: Role, unit: int = ALIGNMENT) -> None:
-        count = layer.weight.shape[int((role == "inputs") != isinstance(layer, Conv1D))]
+        count = layer.weight.shape[_dim_of(layer, role)]
         self.add(layer, role, [[span] for span in even_spans(count, self.size, unit)])
 
     def add_experts(self, experts: nn.Module) -> None:
@@ -154,7 +159,7 @@ def plan_by_styles(model: nn.Module, styles: dict[str, str] | None, size: int) -
             raise UnsupportedError(f"{pattern} is a bare parameter, as of experts, and zoo splits only linear layers.")
         for path in layers if role else ():
             layer: Any = modules[path]
-            count = layer.weight.shape[int((role == "inputs") != isinstance(layer, Conv1D))]
+            count = layer.weight.shape[_dim_of(layer, role)]
             # In whole heads where that could be what the features are. An MLP is none the worse for it.
             unit = head_dim if head_dim and count % (head_dim * size) == 0 else 1
             spans = [[(a * unit, b * unit)] for a, b in even_spans(count // unit, size)]

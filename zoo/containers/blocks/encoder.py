@@ -90,7 +90,13 @@ class EncoderContainer:
         x = x if packing is None else packing.pack(x)
 
         def work(ops: DiffusionOps, x: Tensor) -> Tensor:
-            return self._run(ops, x, dtype, bias, causal, packing)
+            if self.norms_first:
+                hidden = self.attention(ops, ops.norm(x, self.attention_norm).to(dtype), bias, causal, packing)
+                x = self.attention_out(ops, hidden, x)
+                return self.mlp_out(ops, self.mlp(ops, ops.norm(x, self.mlp_norm).to(dtype)), x)
+            hidden = self.attention(ops, x.to(dtype), bias, causal, packing)
+            x = self.attention_out(ops, hidden, x, self.attention_norm)
+            return self.mlp_out(ops, self.mlp(ops, x.to(dtype)), x, self.mlp_norm)
 
         kept = self._kept[causal] if bias is None and packing is None else None
         x = ops.run_together(work, x, kept) if x.dtype == dtype and self._is_only_ops() else work(ops, x)
@@ -101,23 +107,6 @@ class EncoderContainer:
         layers = *self.attention.qkv, self.attention_out.layer, self.mlp.up, self.mlp_out.layer
         drops = self.attention.dropout or self.attention_out.dropout or self.mlp_out.dropout
         return not (drops or torch.is_grad_enabled()) and all(type(layer) is LinearContainer for layer in layers)
-
-    def _run(
-        self,
-        ops: DiffusionOps,
-        x: Tensor,
-        dtype: torch.dtype,
-        bias: Tensor | None,
-        causal: bool,
-        packing: Packing | None,
-    ) -> Tensor:
-        if self.norms_first:
-            hidden = self.attention(ops, ops.norm(x, self.attention_norm).to(dtype), bias, causal, packing)
-            x = self.attention_out(ops, hidden, x)
-            return self.mlp_out(ops, self.mlp(ops, ops.norm(x, self.mlp_norm).to(dtype)), x)
-        hidden = self.attention(ops, x.to(dtype), bias, causal, packing)
-        x = self.attention_out(ops, hidden, x, self.attention_norm)
-        return self.mlp_out(ops, self.mlp(ops, x.to(dtype)), x, self.mlp_norm)
 
 
 @dataclass(eq=False)

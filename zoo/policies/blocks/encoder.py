@@ -52,6 +52,19 @@ def find(module: Any, path: str) -> Any:
     return module
 
 
+def stock_attention(read: BlockReader, config: Any) -> str:
+    """The name of the attention implementation, which must be transformers' own eager or SDPA."""
+    name, function = compat.attention_implementation(config), read.kind_of(compat.attention_function(config))
+    is_stock = (name, function) in (("eager", "NoneType"), ("sdpa", "function"))
+    read.require(is_stock, f"the attention implementation {name!r}")
+    return name
+
+
+def refuse_other_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    given = {name: value for name, value in kwargs.items() if value is not None and name not in PASSING_KEYWORDS}
+    refuse_extras([value for value in args if value is not None], given)
+
+
 class EncoderForm(Form):
     layer: ClassVar[EncoderLayer]
     is_reusable = True
@@ -62,11 +75,8 @@ class EncoderForm(Form):
         for path, kind in layer.holders.items():
             read.bypass(find(block, path), kind)
         attention = self._attention = find(block, layer.attention)
-        self._implementation = compat.attention_implementation(attention.config)
+        self._implementation = stock_attention(read, attention.config)
         self._width = attention.config.hidden_size
-        function = read.kind_of(compat.attention_function(attention.config))
-        is_stock = (self._implementation, function) in (("eager", "NoneType"), ("sdpa", "function"))
-        read.require(is_stock, f"the attention implementation {self._implementation!r}")
 
         def update(path: str, dropout: str | None) -> Update:
             return Update(read.linear(find(block, path)), read.dropout_rate(find(block, dropout)) if dropout else 0.0)
@@ -94,8 +104,7 @@ class EncoderForm(Form):
             raise UnsupportedError("attention weights were asked for")
         causal = kwargs.pop("is_causal", None)
         causal = bool(self._attention.is_causal if causal is None else causal)
-        given = {name: value for name, value in kwargs.items() if value is not None and name not in PASSING_KEYWORDS}
-        refuse_extras([value for value in args if value is not None], given)
+        refuse_other_arguments(args, kwargs)
         x = run.checked(hidden_states, 3).contiguous()
         if x.shape[2] != self._width:
             raise UnsupportedError(f"an input has the shape {tuple(x.shape)}")

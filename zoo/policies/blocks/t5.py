@@ -13,8 +13,8 @@ from zoo.containers.blocks.encoder import Expansion, Update
 from zoo.containers.blocks.t5 import BiasedAttention, FeedForward, T5BlockContainer
 from zoo.errors import UnsupportedError
 from zoo.parallel.split import Split
-from zoo.policies.blocks.encoder import PASSING_KEYWORDS, find
-from zoo.policies.blocks.form import Form, Noise, Run, refuse_extras
+from zoo.policies.blocks.encoder import find, refuse_other_arguments, stock_attention
+from zoo.policies.blocks.form import Form, Noise, Run
 from zoo.policies.blocks.reader import BlockReader
 from zoo.policies.blocks.sharding import Chain, randomness_of
 from zoo.policies.sharding import ShardPlan
@@ -46,10 +46,7 @@ class T5BlockForm(Form):
         *layers, last = find(read.block, "layer")
         read.require(len(layers) == 1 + bool(read.block.is_decoder), "a block with other layers than T5's")
         self._attention = attention = find(layers[0], "SelfAttention")
-        self._implementation = compat.attention_implementation(attention.config)
-        function = read.kind_of(compat.attention_function(attention.config))
-        is_stock = (self._implementation, function) in (("eager", "NoneType"), ("sdpa", "function"))
-        read.require(is_stock, f"the attention implementation {self._implementation!r}")
+        self._implementation = stock_attention(read, attention.config)
         own, *cross = (_read_attention(read, layer, *names) for layer, names in zip(layers, ATTENTIONS, strict=False))
         self.container = T5BlockContainer(own, next(iter(cross), None), _read_mlp(read, last))
 
@@ -67,8 +64,7 @@ class T5BlockForm(Form):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         if compat.is_collecting("attentions") or compat.is_collecting("cross_attentions"):
             raise UnsupportedError("attention weights were asked for")
-        given = {name: value for name, value in kwargs.items() if value is not None and name not in PASSING_KEYWORDS}
-        refuse_extras([value for value in args if value is not None], given)
+        refuse_other_arguments(args, kwargs)
         x, attention, weight = run.checked(hidden_states, 3).contiguous(), self._attention, self._norm_weight
         dtype, (batch, tokens, width) = run.dtype if run.casts else weight.dtype, x.shape
         if width != len(weight) or not (run.casts or x.dtype in (dtype, torch.float32)):

@@ -84,10 +84,8 @@ def open_indexed(prefix: str, vocabulary: int, eod: int | None, masks_eod: bool 
     if len(raw) != listed:
         cause = f"It {'is truncated, or ' * (len(raw) < listed)}belongs to another index."
         raise InputError(f"{data} has {len(raw):,} bytes, and {index.name} lists {listed:,}. {cause} {AGAIN}")
-    corpus, digest = (
-        IndexedCorpus(data, raw.view(dtype), bounds, vocabulary, eod, masks_eod),
-        hashlib.sha256(bounds.data),
-    )
+    corpus = IndexedCorpus(data, raw.view(dtype), bounds, vocabulary, eod, masks_eod)
+    digest = hashlib.sha256(bounds.data)
     for start in range(0, int(bounds[-1]), max(SAMPLE_TOKENS, -(-int(bounds[-1]) // SAMPLES))):
         digest.update(corpus.read(start, start + SAMPLE_TOKENS).data)
     return replace(corpus, digest=digest.hexdigest())

@@ -17,14 +17,15 @@ BUCKET_ELEMENTS = 1 << 24
 
 def complete(model: nn.Module, holdings: Holdings) -> None:
     """Collective. Call it once a step, on the masters and with gradients off."""
-    layout, held = holdings.layout, {p: h for p, h in holdings.by_parameter(model).items() if not p.is_meta}
+    layout, by_parameter = holdings.layout, holdings.by_parameter(model)
+    held = {parameter: holding for parameter, holding in by_parameter.items() if not parameter.is_meta}
     if layout.tensor.size > 1:
         grads = {parameter.grad: holding for parameter, holding in held.items() if parameter.grad is not None}
         _sum([local(grad) for grad, holding in grads.items() if "tensor" not in holding.cuts], layout.tensor.group)
         for grad, holding in grads.items():
             if "tensor" in holding.cuts and holding.cuts["tensor"].has_copies:
                 _sum_copied_heads(grad, holding, layout)
-    shared = {p: holding for p, holding in holdings.by_parameter(model).items() if len(holding.stages) > 1}
+    shared = {parameter: holding for parameter, holding in by_parameter.items() if len(holding.stages) > 1}
     # What no stage has used keeps no gradient, or momentum and weight decay would move it.
     used = layout.pipeline.max([parameter.grad is not None for parameter in shared]) if shared else []
     for (parameter, holding), is_used in zip(shared.items(), used, strict=True):

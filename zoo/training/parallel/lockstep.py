@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
+from zoo import ops
 from zoo.errors import InputError
-from zoo.inference.lockstep import digest
+from zoo.inference.lockstep import default_generators, digest
+from zoo.parallel import World
 from zoo.parallel.layout import Layout
 
 DIFFERENT_BATCHES = (
     "Ranks with one dp_rank got different batches, but they work on the same one together. "
     "Share out the data by engine.dp_rank and engine.dp_size, and shuffle it with one seed."
 )
+
+
+def team_of(ranks: World) -> ops.Team:
+    """On their own process group, with no shared memory."""
+    return ops.Team(ranks.rank, ranks.size, ranks.group, ranks.timeout.total_seconds(), ranks.guard)
 
 
 def draw_seed() -> int:
@@ -24,8 +31,7 @@ def draw_seed() -> int:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    generators = [torch.default_generator]
-    generators += [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    generators = default_generators(device)
     states = [generator.get_state() for generator in generators]
     try:
         for generator in generators:

@@ -13,6 +13,7 @@ from zoo.errors import InputError, UnsupportedError
 from zoo.inference.lockstep import agreeing, digest, first_ranks_generators
 from zoo.parallel.layout import Layout
 from zoo.parallel.teams import join_team
+from zoo.training.parallel.lockstep import team_of
 
 
 class Partners:
@@ -58,8 +59,7 @@ class Partners:
     def generating(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             for ranks in self._dimensions:
-                team = ops.Team(ranks.rank, ranks.size, ranks.group, ranks.timeout.total_seconds(), ranks.guard)
-                stack.enter_context(first_ranks_generators(team, ranks.device))
+                stack.enter_context(first_ranks_generators(team_of(ranks), ranks.device))
             for module in model.modules() if self._dimensions else ():
                 if isinstance(module, GenerationMixin):
                     stack.enter_context(self._stopping_together(module))

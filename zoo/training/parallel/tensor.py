@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from zoo import ops
 from zoo.compat.lora import base_of, is_adapter, is_plain_lora
 from zoo.errors import UnsupportedError
 from zoo.inject.match import decoders
@@ -17,6 +16,7 @@ from zoo.parallel.trained_layers import TrainedPart
 from zoo.policies.decoder import count_blocks
 from zoo.policies.reader import Reader
 from zoo.policies.sharding import ShardPlan, add_policy
+from zoo.training.parallel.lockstep import team_of
 from zoo.training.parallel.tensor_blocks import add_other_model
 
 
@@ -35,9 +35,8 @@ class TensorPlan:
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # once the layers hold their parts
 
     def attach(self, layout: Layout) -> None:
-        ranks, mesh = layout.tensor, layout.along("tensor")
+        team, mesh = team_of(layout.tensor), layout.along("tensor")
         assert mesh is not None
-        team = ops.Team(ranks.rank, ranks.size, ranks.group, ranks.timeout.total_seconds(), ranks.guard)
         for layer, (role, split) in self.layers.layers.items():
             attach(layer, TrainedPart(team, role, split, mesh=mesh))
         for finish in self.afterwards:
