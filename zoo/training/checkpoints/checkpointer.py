@@ -83,12 +83,15 @@ class Checkpointer:
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise InputError(f"keep_checkpoints is {keep!r}. Pass a positive integer, or None to keep all.")
-        self.contents = partial(Contents, module, optimizer, scheduler, scaler, world)
+        self.module, self.optimizer, self.scheduler, self.scaler = module, optimizer, scheduler, scaler
         self.world, self.keep, self.disk = world, keep, files_of(module)
         self.dp_rank = holdings.layout.data.rank if (holdings := holdings_of(module)) else world.rank
         self.skips_frozen = False  # for a run whose frozen weights come from elsewhere, such as an adapter's base
         self.pending: Background | None = None
         self.group: dist.ProcessGroup | None = None
+
+    def contents(self) -> Contents:
+        return Contents(self.module, self.optimizer, self.scheduler, self.scaler, self.world, self.skips_frozen)
 
     def save(
         self, folder: str | os.PathLike[str], tag: str, counters: dict[str, int], state: Any, asynchronous: bool
@@ -100,7 +103,7 @@ class Checkpointer:
 
         def describe() -> tuple[Any, ...]:
             check_tag(tag)
-            snapshot = self.contents(self.skips_frozen).snapshot(counters, state)
+            snapshot = self.contents().snapshot(counters, state)
             snapshots.append(snapshot)
             call = tag + " (asynchronous)" * bool(asynchronous)
             return call, snapshot.index, snapshot.offers, snapshot.fingerprints, self.dp_rank
@@ -178,7 +181,7 @@ class Checkpointer:
         ready: list[tuple[Contents, Reader]] = []
 
         def prepare() -> None:
-            contents, reader = self.contents(self.skips_frozen), Reader(path, manifest)
+            contents, reader = self.contents(), Reader(path, manifest)
             ready.append((contents, reader))
             contents.prepare(reader, dp_ranks, generators.in_step(fingerprints, dp_ranks), weights_only)
 

@@ -1,0 +1,51 @@
+"""What a Trainer's methods get as `model`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo import compat
+from zoo.ops.training import LazyLogits
+from zoo.training.engine import Engine
+
+
+def widened(tree: Any, keeps_lazy: bool = False) -> Any:
+    """Half types as float32, in which losses and metrics get them under transformers' mixed precision."""
+
+    def widen(tensor: Tensor) -> Tensor:
+        is_half = tensor.dtype in (torch.bfloat16, torch.float16)
+        return tensor.float() if is_half and not (keeps_lazy and isinstance(tensor, LazyLogits)) else tensor
+
+    return compat.map_tensors(widen, tree)
+
+
+class OnEngine(nn.Module):
+    """Wraps `module` as DDP would. Attributes that it lacks are the module's."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self.engine, self.module = engine, engine.module
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.engine(*args, **kwargs)
+        # Widening the logits that the fused loss has put off would compute them.
+        return output if self.engine.dtype == torch.float32 else widened(output, keeps_lazy=True)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.engine.generate(*args, **kwargs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.engine.zero_grad()
+
+    def to(self, *args: Any, **kwargs: Any) -> "OnEngine":
+        """`bf16_full_eval` asks for the compute type, which the engine uses anyway. The masters must stay."""
+        return self
