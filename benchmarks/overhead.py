@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import zoo
@@ -17,7 +18,9 @@ from benchmarks.results import Result, ratios
 TARGET_PERCENT = 2.0
 SHAPE = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4}
 ROWS, TOKENS, VOCAB = 4, 128, 2048
-STEPS = 10  # a round, after which the monitors are flushed on the clock. A real run does that less often
+# A round. The engines take turns step by step, so a slow spell hits both. The monitors write when it ends, on the
+# clock, and so more often than they would by themselves.
+TURNS = ("on", "off", "off", "on") * 3
 
 
 def offline(folder: Path) -> dict[str, str]:
@@ -46,15 +49,21 @@ def measure(folder: Path, rounds: int) -> dict[str, list[float]]:
         model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, **SHAPE))
         return zoo.init_training(model, config | {"zero_optimization": {"stage": "auto"}})
 
-    engines, ids = {"off": start({}), "on": start(watched)}, torch.randint(VOCAB, (ROWS, TOKENS))
+    engines, ids = (
+        {"off": start({}), "on": start(watched)},
+        torch.randint(VOCAB, (ROWS // dist.get_world_size(), TOKENS)),
+    )
     times = {name: [] for name in engines}
-    for turn in range(rounds + 1):
-        for name in sorted(engines, reverse=turn % 2 == 0):
+    for _ in range(rounds + 1):
+        spent = dict.fromkeys(engines, 0.0)
+        for index, name in enumerate(TURNS, 1):
             begun = time.perf_counter()
-            for _ in range(STEPS):
-                engines[name].train_step({"input_ids": ids, "labels": ids})
-            engines[name].monitor.flush()
-            times[name].append((time.perf_counter() - begun) / STEPS)
+            engines[name].train_step({"input_ids": ids, "labels": ids})
+            if index == len(TURNS):
+                engines[name].monitor.flush()
+            spent[name] += time.perf_counter() - begun
+        for name, seconds in spent.items():
+            times[name].append(seconds / TURNS.count(name))
     engines["on"].monitor.close()
     assert not zoo.report(engines["on"]).fallbacks
     return {name: seconds[1:] for name, seconds in times.items()}  # the first round starts the clients

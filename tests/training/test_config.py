@@ -365,10 +365,12 @@ def test_monitors_take_deepspeeds_keys():
     assert "profile_step cannot be -1" in fault and found.watch.flops_profiler is None
 
 
-def test_a_name_in_a_legacy_encoding_is_not_garbled(tmp_path):
+def test_a_name_is_never_garbled(tmp_path):
     text = '{"csv_monitor": {"enabled": true, "job_name": "café"}}'
     (path := tmp_path / "config.json").write_text(text, "utf-16")
     assert read(path).watch.monitors["csv_monitor"].job_name == "café"
+    path.write_text(json.dumps({"wandb": {"enabled": True, "group": "\N{OTTER}"}}))
+    assert read(path).watch.monitors["wandb"].group == "\N{OTTER}"
     path.write_text(text, "cp1252")
     assert not read(path).watch.monitors and "UTF-8" in read(path).watch.faults[0]
 

@@ -186,7 +186,7 @@ def test_a_bad_batch_is_named_and_leaves_no_trace():
     batch = next(batches(1))
     late = batch["input_ids"].index_fill(0, torch.tensor([5]), VOCAB)  # in the second micro-batch
     for message, bad in {
-        "dict of tensors": [batch],
+        "dict of tensors": list(batch.values()),
         "no rows": {name: value[:0] for name, value in batch.items()},
         "same number of rows": batch | {"labels": batch["labels"][:5]},
         "input_ids holds the token id 101": batch | {"input_ids": late},

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zoo import checkpoint
-from zoo.errors import InputError, UnsupportedError, ZooWarning
+from zoo.errors import ArgumentError, InputError, UnsupportedError, ZooWarning
 from zoo.inference.api import parse_dtype
 from zoo.observe.logs import log
 from zoo.observe.marks import phase
@@ -25,7 +25,7 @@ from zoo.training.fusion.state import training_of
 from zoo.training.generation import Generation
 from zoo.training.monitors.watch import Watch
 from zoo.training.offload.shards import restoring
-from zoo.training.passes import Passes
+from zoo.training.passes import BoundLossFn, Passes
 from zoo.training.pipeline.passes import PipelinedPasses
 from zoo.training.pipeline.turn import ONLY_WHOLE_BATCHES
 from zoo.training.update import StepResult, Updater
@@ -104,7 +104,7 @@ class Engine(TensorsByName):
         if not self._is_last:
             return None
         with self._updating():
-            total, rows, tokens = self._layout.data.sum([float(sum(self._losses)), *self._watch.own_counts()])
+            total, rows, tokens = self._layout.data.sum([float(sum(self._losses)), *self._watch.take_counts()])
             result = self._update(1.0, total / self.dp_size, 0)
         self._watch.stepped(self, result, round(rows), round(tokens))
         return result
@@ -128,21 +128,20 @@ class Engine(TensorsByName):
         with self._world.together():
             parts = self._split(batch)
         with self._or_start_over(), self._watch.working(self, is_whole_step=True):
-            weighting = self._passes.accumulate(parts, partial(loss_fn, self) if loss_fn else None)
+            weighting = self._passes.accumulate(parts, self._bound(loss_fn))
         with self._updating():
-            result = self._update(*weighting.finish(), are_untouched=True)
-            (rows,) = self._layout.data.sum([sum(map(batches.count_rows, parts))])
-        self._watch.stepped(self, result, round(rows), result.tokens)
+            result = self._update(*weighting.finish(sum(map(batches.count_rows, parts))), are_untouched=True)
+        self._watch.stepped(self, result, round(weighting.rows), result.tokens)
         return result
 
-    def evaluate(self, data: Iterable[Batch | list[Batch]], loss_fn: LossFn | None = None) -> float:
+    def evaluate(self, data: Iterable[Batch | list[Batch]] | Batch, loss_fn: LossFn | None = None) -> float:
         """The mean loss over all ranks' batches, in eval mode. Ranks may hold different numbers of them."""
-        parts = (part for batch in data for part in self._split(batch))
+        parts = (part for batch in ([data] if isinstance(data, Mapping) else data) for part in self._split(batch))
         modes = [(module, module.training) for module in self.module.modules()]
         self.eval()
         try:
             with phase("evaluate"):
-                loss = self._passes.evaluate(parts, partial(loss_fn, self) if loss_fn else None)
+                loss = self._passes.evaluate(parts, self._bound(loss_fn))
         finally:
             for module, mode in modes:
                 module.training = mode
@@ -172,7 +171,7 @@ class Engine(TensorsByName):
     def load_checkpoint(self, folder: Folder, tag: str | None = None, *, weights_only: bool = False) -> Any:
         """Resumes from `tag`, or from the newest complete checkpoint, and returns the user's state."""
         with restoring(self._zero), self._masters():
-            counters, state = self._checkpoints.load(folder, tag, *[True] * weights_only)
+            counters, state = self._checkpoints.load(folder, tag, weights_only)
             self._start_over()
         if not weights_only:
             self._count_steps(counters["global_step"], counters["skipped_steps"])
@@ -202,6 +201,11 @@ class Engine(TensorsByName):
         if isinstance(batch, list) and batch and all(isinstance(part, Mapping) for part in batch):
             return [whole for part in batch for whole in batches.split(part, None, 1)]  # which checks it
         return batches.split(batch, self.settings.micro_batch_size, self.settings.accumulation)
+
+    def _bound(self, loss_fn: LossFn | None) -> BoundLossFn:
+        if type(loss_fn).__module__ == torch.nn.MSELoss.__module__:
+            raise ArgumentError("loss_fn is called as loss_fn(model, batch). Wrap this loss in such a function.")
+        return partial(loss_fn, self) if loss_fn else None
 
     def _require_no_pipeline(self) -> None:
         if self._layout.pipeline.size > 1:

@@ -67,8 +67,8 @@ def from_comet(folder):
     for path in folder.glob("comet/*.zip"):
         with zipfile.ZipFile(path) as archive:
             about = json.loads(archive.read("experiment.json"))
-            messages = [json.loads(line)["payload"] for line in archive.read("messages.json").splitlines()]
-        about |= {other["key"]: other["val"] for message in messages if (other := message.get("log_other"))}
-        metrics = [message["metric"] for message in messages if message.get("metric")]
+            messages = [json.loads(line) for line in archive.read("messages.json").splitlines()]
+        about |= {m["payload"]["key"]: m["payload"]["value"] for m in messages if m["type"] == "log_other"}
+        metrics = [message["payload"]["metric"] for message in messages if message["type"] == "metric_msg"]
         experiments.append((about, [{"step": m["step"], m["metricName"]: m["metricValue"]} for m in metrics]))
     return sorted(experiments, key=lambda experiment: experiment[0]["start_time"])

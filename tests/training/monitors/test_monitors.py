@@ -55,6 +55,8 @@ def test_a_steps_figures_lie_where_deepspeed_puts_them(tmp_path):
     engine = zoo.init_training(steady(), config)
     results = train(engine, [*batches(2), *batches(1, rows=4)])
     loss = engine.evaluate(batches(1))
+    with engine.monitor.paused():
+        engine.evaluate(batches(1))
     engine.monitor.flush()
     found = from_csv(tmp_path / "job")
     assert found.pop(LOSS) == [(x, result.loss) for x, result in zip((0, 6, 12), results, strict=True)]
@@ -310,3 +312,22 @@ def test_a_profile_that_cannot_be_written_or_a_failed_step_stop_nothing(tmp_path
     train(engine, batches(2))
     (message,) = caplog.messages
     assert message.startswith("flops_profiler failed") and engine.global_samples == 12
+
+
+def test_weighted_and_listed_micro_batches_make_one_step():
+    (batch,) = batches(1)
+    parts = [{name: each[rows] for name, each in batch.items()} for rows in (slice(2), slice(2, None))]
+    whole, listed, weighted = (zoo.init_training(steady()) for _ in range(3))
+    expected = whole.train_step(batch)
+    weighted.backward(weighted(**batch).loss, is_last=False)
+    weighted.zero_grad()
+    for part in parts:
+        weight = int((part["labels"][:, 1:] != -100).sum()) / expected.tokens
+        weighted.backward(weighted(**part).loss, weight=weight, is_last=part is parts[-1])
+        result = weighted.step()
+    for found, engine in ((result, weighted), (listed.train_step(parts), listed)):
+        assert (found.loss, found.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=1e-5)
+        assert (engine.global_step, engine.global_samples) == (1, 6)
+    assert whole.evaluate(batch) == whole.evaluate([batch])
+    with pytest.raises(zoo.ZooError, match=r"loss_fn\(model, batch\)"):
+        whole.train_step(batch, torch.nn.CrossEntropyLoss())

@@ -43,5 +43,7 @@ def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if key in section and not is_comment(key):
             raise InputError(f"the key {key!r} appears twice in one section. Keep one.")
+        if isinstance(value, str):  # json5 leaves the two escapes of an emoji apart
+            value = value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         section[key] = value
     return section

@@ -32,7 +32,7 @@ class Breakdown:
     def begin(self, engine: Any) -> None:
         if (wanted := self._spec.flops_profiler) and engine.global_step == wanted.profile_step:
             with _tolerating("flops_profiler"):
-                from zoo.profiling import profile
+                from zoo.profiling import profile  # slow to import, and most runs do without
 
                 self._profile = self._profiling.enter_context(profile(engine, trace=False))
 
@@ -83,7 +83,7 @@ class Breakdown:
         self._profiling.close()
         figures |= {"flops": float(found.flops), "parameters": float(found.parameters)}
         depth = None if wanted.module_depth < 0 else wanted.module_depth
-        table = found.table(depth, None if wanted.detailed else wanted.top_modules)
+        table = found.table(depth, None if wanted.detailed else max(1, wanted.top_modules))
         text = f"profile of step {step}:\n{table}"
         if not wanted.output_file:
             return show(text)

@@ -4,7 +4,8 @@ import random
 import reprlib
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from zoo.observe.logs import log
@@ -28,7 +29,7 @@ class Monitor:
 
     def __init__(self, sections: dict[str, Any], world: World) -> None:
         self.enabled = bool(sections)
-        self._has_refused = False
+        self._has_refused = self._is_paused = False
         self._channels = [Channel(name, CLIENTS[name](each)) for name, each in sections.items() if world.rank == 0]
         if self._channels:
             weakref.finalize(self, _retire, self._channels)
@@ -36,7 +37,7 @@ class Monitor:
 
     def write_events(self, events: Iterable[tuple[str, Any, int]]) -> None:
         """Each is a tag, a number and the samples so far, as in DeepSpeed. Returns at once."""
-        for event in events if self._channels else ():
+        for event in events if self._channels and not self._is_paused else ():
             try:
                 tag, value, samples = event
                 row = Row(int(samples), time.time(), {tag.encode(errors="replace").decode(): float(value)})
@@ -57,7 +58,16 @@ class Monitor:
         """Also ends the runs that zoo began, as the end of the program does. Later figures begin new ones."""
         wait({channel: channel.close() for channel in self._channels}, timeout)
 
-    # ---- For the engine ----
+    # ---- For zoo's own use ----
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Drops the events written meanwhile, such as the loss of an evaluation that is only a probe."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
 
     def put(self, rows: list[Row]) -> None:
         for channel in self._channels:

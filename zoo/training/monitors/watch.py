@@ -70,10 +70,11 @@ class Watch:
     def backward(self) -> None:
         self._calls.append(self._call)
 
-    def own_counts(self) -> tuple[int, int]:
+    def take_counts(self) -> tuple[int, int]:
         """The rows and labelled tokens of this rank's backward passes. As in DeepSpeed, a configured size counts."""
-        rows = sum(self._settings.micro_batch_size or rows for rows, _ in self._calls)
-        return rows, sum(batches.weigh(labels, self._shifts_labels) for _, labels in self._calls if _are_ids(labels))
+        calls, self._calls = self._calls, []
+        rows = sum(self._settings.micro_batch_size or rows for rows, _ in calls)
+        return rows, sum(batches.weigh(labels, self._shifts_labels) for _, labels in calls if _are_ids(labels))
 
     def saving(self, engine: Any) -> dict[str, int]:
         """The counters for a checkpoint. The figures that lead up to it are written now, in case the job is killed."""
