@@ -1,3 +1,5 @@
+"""Loading a whole model from a folder."""
+
 import json
 import os
 
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from tests.models import assert_close, assert_fused, assert_same_tokens, prompt, tiny
+from zoo.errors import LoadError
 from zoo.ops.cpu.memory import is_in_arena
 
 
@@ -67,3 +70,15 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     with pytest.raises(zoo.ZooError, match="trust_remote_code"):
         zoo.init_inference(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("lora/adapter_config.json", "is a file"), ("lora", "only a PEFT adapter"), ("a/b/c", "no folder 'a/b/c' here")],
+)
+def test_what_is_no_models_folder_is_named_for_what_it_is(tmp_path, monkeypatch, source, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_config.json").write_text("{}")
+    with pytest.raises(LoadError, match=message):
+        zoo.init_inference(source)

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from zoo.checkpoint.diffusion import FromDiffusersError, load_diffusers, refuse_diffusers
 from zoo.checkpoint.files import has_rank_shards, refuse_missing, weight_files
@@ -54,8 +55,10 @@ def find_model(source: str | os.PathLike[str], revision: str | None, trust_remot
         with loading(name):
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
             return name, config, model_class(config, trust_remote_code)
-    except LoadError:
+    except LoadError as error:
         refuse_diffusers(name, revision)  # only now, so that a transformers model costs no further request
+        if isinstance(error.__cause__, OSError) and not os.path.exists(name):
+            raise LoadError(f"{error}\nThere is no folder {name!r} here, so it was taken for a hub name.") from error
         raise
 
 
@@ -70,7 +73,11 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _check_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise LoadError(f"{folder} is a file. Pass a hub name, or a folder from save_pretrained or `zoo convert`.")
     if not (folder / "config.json").is_file():
+        if (folder / ADAPTER_CONFIG_NAME).is_file():
+            raise LoadError(f"{folder} holds only a PEFT adapter. Load it onto its base model with PEFT, and pass it.")
         raise LoadError(f"There is no {folder / 'config.json'}. Pass a hub name, or a folder from save_pretrained.")
     for path in sorted(folder.glob("model*.safetensors")):
         try:

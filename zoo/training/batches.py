@@ -18,6 +18,8 @@ def count_rows(batch: Batch) -> int:
         raise ArgumentError(f"A batch must be a dict of tensors, not a {type(batch).__name__}.")
     sizes = {name: len(value) for name, value in batch.items() if isinstance(value, Tensor) and value.ndim}
     sizes = {name: size for name, size in sizes.items() if not name.startswith("cu_seq_lens")}  # one a document
+    if not sizes and any(isinstance(value, list) and value for value in batch.values()):
+        raise InputError("The batch holds lists, and no tensor. Tokenize with return_tensors='pt'.")
     if not sizes or not all(sizes.values()):
         raise InputError("The batch holds no rows. Give each rank a dict of tensors with at least one.")
     if len(set(sizes.values()) - {1}) > 1:
