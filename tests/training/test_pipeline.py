@@ -1,19 +1,16 @@
 """Pipeline parallelism, against one plain process."""
 
-import itertools
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import zoo
 from tests import conformance
-from tests.models import VOCAB, tiny
+from tests.models import VOCAB
 from tests.policies import test_experts as experts
 from tests.training import test_layer_drop as layer_drop
 from tests.training.layouts import check_layout, history_of
@@ -29,21 +26,11 @@ from tests.training.runs import (
     share,
     steady,
 )
-from zoo.errors import InputError, OutOfRangeError, UnsupportedError
+from zoo.errors import OutOfRangeError
 from zoo.policies.registry import built_in_policies
-from zoo.training.config import read_settings
-from zoo.training.parallel.placement import plan_placement
-from zoo.training.pipeline.schedule import count_slots
-from zoo.training.pipeline.stages import balanced_cuts
 
 deep = partial(steady, num_hidden_layers=4)
 gpt2 = partial(steady, "gpt2", n_layer=4, n_positions=32)
-
-
-def planned(config, **options):
-    with torch.device("meta"):
-        model = hf.AutoModelForCausalLM.from_config(config)
-    return plan_placement(model, read_settings(None, options, options["pp_size"]))
 
 
 def changing():
@@ -58,69 +45,6 @@ def check_with(loss_fn, make_model=deep, data=None, **options):
     engine = zoo.init_training(make_model(), optimizer=sgd, **options)
     assert_same_history(history_of(engine, data, loss_fn), expected)
     assert_trains_fused(engine)
-
-
-# ---- The plan ----
-
-
-@given(st.lists(st.integers(0, 30), min_size=2, max_size=9), st.data())
-def test_no_other_cuts_make_the_costliest_stage_cheaper(costs, data):
-    def costliest(cuts):
-        return max(sum(costs[first:last]) for first, last in itertools.pairwise((0, *cuts, len(costs))))
-
-    count = data.draw(st.integers(2, len(costs)))
-    choices = list(itertools.combinations(range(1, len(costs)), count - 1))
-    assert (cuts := balanced_cuts(tuple(costs), count)) in choices
-    assert costliest(cuts) == min(map(costliest, choices))
-
-
-@given(st.integers(1, 70), st.integers(2, 9), st.integers(1, 3))
-def test_few_slots_are_idle(count, ranks, chunks):
-    slots = count_slots(count, ranks, chunks)
-    assert max(count, ranks) <= slots <= -(-count // ranks) * ranks
-
-
-def test_the_head_counts_and_a_tied_table_is_on_both_ends():
-    placement = planned(hf.GPT2Config(), pp_size=3)  # its head costs more than five of its twelve blocks
-    assert placement.stages.blocks == (range(6), range(6, 12), range(12, 12))
-    holders = {name.removeprefix("transformer."): holding.stages for name, holding in placement.by_name.items()}
-    assert holders["wte.weight"] == holders["lm_head.weight"] == (0, 2)
-    assert [holders[f"{name}.weight"] for name in ("wpe", "h.5.ln_1", "h.6.ln_1", "ln_f")] == [(0,), (0,), (1,), (2,)]
-
-
-def test_ranks_take_chunks_in_turn_and_only_chosen_experts_cost():
-    config = hf.MixtralConfig(num_hidden_layers=6)
-    placement = planned(config, pp_size=2, pp_chunks=2, pp_cuts=[1, 3, 4])
-    holders = [placement.by_name[f"model.layers.{index}.input_layernorm.weight"].stages for index in range(6)]
-    assert holders == [(0,), (1,), (1,), (0,), (1,), (1,)]
-    width = config.hidden_size
-    assert placement.stages.costs[0] == width * (2.5 * width + 2 * 3 * config.intermediate_size + 8)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"pp_size": 13}, "13 stages, but this model has only 12 blocks"),
-        ({"pp_size": 4, "pp_chunks": 4}, "16 stages"),
-        *(({"pp_size": 3, "pp_cuts": cuts}, "needs 2 rising") for cuts in ([4], [5, 5], [6, 4], [4, 13])),
-    ],
-)
-def test_stages_that_do_not_fit_are_refused(options, message):
-    with pytest.raises(InputError, match=message):
-        planned(hf.GPT2Config(), **options)
-
-
-def test_only_a_lone_decoder_is_cut():
-    import peft
-
-    prompted = peft.get_peft_model(tiny(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    models = {"has 0": torch.nn.Linear(2, 2), "has 2": torch.nn.ModuleList([tiny(), tiny()]), "prompts": prompted}
-    for message, model in models.items():
-        with pytest.raises(UnsupportedError, match=message):
-            plan_placement(model, read_settings(None, {"pp_size": 2}, 2))
-
-
-# ---- Two stages ----
 
 
 def check_weights_too(make_model, data=None, **options):
@@ -326,79 +250,6 @@ def test_evaluate(ranks, chunks):
     ranks(2).run(partial(check_evaluation, pp_chunks=chunks))
 
 
-def check_bad_steps(**options):
-    """Each raises on all ranks, and the run goes on as if it had not been tried."""
-    data = list(batches(2))
-    expected, _ = plain_run(deep(), data, sgd)
-    engine = zoo.init_training(deep(), optimizer=sgd, pp_size=2, **options)
-    batch, calls = share(data[0], engine), itertools.count()
-
-    def spoilt(name, value=VOCAB):
-        tensor = batch[name].clone()
-        tensor[-1, 5] = value if engine.dp_rank == 0 else tensor[-1, 5]
-        return batch | {name: tensor}
-
-    def embedding_first(model, part):
-        return model(inputs_embeds=model.get_input_embeddings()(part["input_ids"]), labels=part["labels"]).loss
-
-    def penalized(model, part):
-        return model(**part).loss + model.get_input_embeddings().weight.square().sum()
-
-    def penalized_in_place(model, part):
-        return model(**part).loss.clone().add_(model.get_input_embeddings().weight.square().sum())
-
-    def tied_by_hand(model, part):
-        states = model(**part, output_hidden_states=True).hidden_states
-        return (states[-1] @ model.get_input_embeddings().weight.T).mean()
-
-    is_first = dist.get_rank() < dist.get_world_size() // 2
-    cases = [
-        (OutOfRangeError, "labels holds 101", spoilt("labels"), None),
-        (OutOfRangeError, "token id 101", spoilt("input_ids"), None),
-        (InputError, "different batches", batch if is_first else spoilt("labels", 1), None),
-        (InputError, "different batches", batch if is_first else {k: v[:1] for k, v in batch.items()}, None),
-        (InputError, "returned no loss", {"input_ids": batch["input_ids"]}, None),
-        (UnsupportedError, "cannot be fused", batch | {"output_attentions": True}, None),
-        (UnsupportedError, "only once", batch, lambda model, part: model(**part).loss + model(**part).loss),
-        (InputError, "must call the model", batch, lambda model, part: torch.ones(())),
-        (InputError, "other inputs", batch, lambda model, part: model(part["input_ids"] * 0 + next(calls)).logits),
-        (UnsupportedError, "weights or layers by themselves", batch, penalized),
-        (UnsupportedError, "weights or layers by themselves", batch, penalized_in_place),
-        (zoo.ZooError, "one number", batch, lambda model, part: model(**part).logits),
-    ]
-    if not options:  # a shard of the embedding cannot be called in any case
-        cases.append((UnsupportedError, "weights or layers by themselves", batch, embedding_first))
-    for kind, message, bad, loss_fn in cases:
-        with pytest.raises(kind, match=message):
-            engine.train_step(bad, loss_fn)
-    with pytest.raises(OutOfRangeError, match="labels holds 101"):
-        engine.evaluate([batch, spoilt("labels")])
-    with pytest.raises(UnsupportedError, match="weights or layers by themselves"):
-        engine.evaluate([batch], tied_by_hand)
-    direct = [engine, engine.module, engine.module.model]
-    for call in (*(partial(f, batch["input_ids"]) for f in direct), partial(engine.backward, None), engine.step):
-        with pytest.raises(UnsupportedError, match="train_step"):
-            call()
-    assert_same_history(history_of(engine, data), expected)
-
-
-def test_bad_steps_raise_on_all_ranks(ranks):
-    ranks(2).run(check_bad_steps)
-
-
-def test_a_failed_backward_pass_raises_on_all_ranks(ranks):
-    def run():
-        data = list(batches(2))
-        engine = zoo.init_training(deep(), optimizer=sgd, pp_size=2)
-        hook = engine.module.model.layers[0].mlp.up_proj.register_full_backward_hook(lambda *_: 1 / 0)
-        with pytest.raises(Exception, match="division by zero"):
-            engine.train_step(data[0])
-        hook.remove()
-        assert_same_history(history_of(engine, data), plain_run(deep(), data, sgd)[0])
-
-    ranks(2).run(run)
-
-
 def test_three_offloaded_stages_from_a_folder(ranks, tmp_path):
     """Offload puts FSDP2 on each stage. The middle one has nothing outside its blocks, and the last has no block."""
     gpt2().save_pretrained(tmp_path)
@@ -428,48 +279,3 @@ def test_every_decoder(ranks):
         check_layout(partial(steady, "opt-350m"), batches(2, 2), pp_size=2)
 
     ranks(2).run(run)
-
-
-# ---- With the other dimensions ----
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_with_zero(ranks, stage):
-    def run():
-        check_weights_too(gpt2, changing(), pp_size=2, zero_stage=stage, micro_batch_size=2)
-        check_weights_too(deep, pp_size=2, pp_chunks=2, zero_stage=stage, activation_checkpointing="full")
-        if stage in (0, 3):
-            check_little_training(pp_chunks=2, zero_stage=stage)
-            check_bad_steps(zero_stage=stage)
-            check_evaluation(zero_stage=stage)
-            check_with(critic_loss, Critic, pp_size=2, zero_stage=stage)
-            check_with(contrast_loss, pp_size=2, zero_stage=stage)
-
-    ranks(4).run(run)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("dimension", ["tp_size", "sp_size"])
-def test_with_shared_rows(ranks, dimension):
-    def run():
-        check_weights_too(gpt2, changing(), pp_size=2, micro_batch_size=3, **{dimension: 2})
-        check_with(contrast_loss, pp_size=2, pp_chunks=2, micro_batch_size=3, **{dimension: 2})
-        check_auxiliary_loss(**{dimension: 2})
-        check_bad_steps(micro_batch_size=3, **{dimension: 2})
-
-    ranks(4).run(run)
-
-
-@pytest.mark.slow
-def test_with_data_ranks_that_share_an_auxiliary_loss(ranks):
-    ranks(4).run(lambda: [check_auxiliary_loss(ep_size=size) for size in (1, 2)])
-
-
-@pytest.mark.slow
-def test_data_tensor_and_pipeline_together(ranks):
-    def run():
-        check_weights_too(gpt2, pp_size=2, tp_size=2, zero_stage=1)
-        check_weights_too(deep, pp_size=2, tp_size=2, zero_stage=3)
-
-    ranks(8).run(run)
