@@ -1,3 +1,5 @@
+"""The KV cache, as its caller sees it through a DynamicCache."""
+
 import copy
 
 import pytest

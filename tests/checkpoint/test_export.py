@@ -1,3 +1,5 @@
+"""Exports of fused and sharded models, against what the libraries save."""
+
 import copy
 import json
 import os

@@ -1,3 +1,5 @@
+"""Loading shard by shard, against from_pretrained."""
+
 import json
 import os
 

@@ -1,3 +1,5 @@
+"""`zoo convert` on Hugging Face files and zoo's own checkpoints."""
+
 import json
 import os
 import re

@@ -1,3 +1,5 @@
+"""Converting Megatron-LM's checkpoints."""
+
 import copy
 import itertools
 import os

@@ -1,3 +1,5 @@
+"""`zoo convert --quantize`."""
+
 import os
 import re
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""The arguments and outputs of a fused `forward`, against the plain model's."""
+
 import pytest
 import torch
 import transformers as hf

@@ -1,3 +1,5 @@
+"""The options of a fused `generate`, against the plain model's."""
+
 import os
 import signal
 import threading

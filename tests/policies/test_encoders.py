@@ -1,3 +1,5 @@
+"""Fused encoders, against transformers."""
+
 import copy
 
 import pytest

@@ -1,3 +1,5 @@
+"""Policies that users register."""
+
 import warnings
 
 import pytest

@@ -1,3 +1,5 @@
+"""T5 in inference and training, against transformers."""
+
 import copy
 
 import pytest

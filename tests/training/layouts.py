@@ -1,15 +1,7 @@
 """Compares a layout with one plain process."""
 
 import zoo
-from tests.training.runs import (
-    assert_same_history,
-    assert_trains_fused,
-    batches,
-    plain_run,
-    sgd,
-    share,
-    steady,
-)
+from tests.training.runs import assert_same_history, assert_trains_fused, batches, plain_run, sgd, share, steady
 
 STEPS = 5
 

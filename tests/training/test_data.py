@@ -1,3 +1,5 @@
+"""From data files to tokens, rows and batches."""
+
 import itertools
 import json
 from collections import Counter

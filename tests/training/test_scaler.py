@@ -1,3 +1,5 @@
+"""Loss scaling for float16."""
+
 import json
 from unittest import mock
 

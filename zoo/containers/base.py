@@ -1,3 +1,5 @@
+"""The base of all containers of decoders."""
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 

@@ -1,3 +1,5 @@
+"""BLOOM's block."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""GPT-2's block, from which most others derive."""
+
 from torch import Tensor
 
 from zoo.containers.base import Container

@@ -1,3 +1,5 @@
+"""LLaMA's block."""
+
 from zoo.containers.gpt2 import GPT2Container
 
 

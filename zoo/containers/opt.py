@@ -1,3 +1,5 @@
+"""OPT's block."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""The block of GPT-J, GPT-NeoX, Falcon and Phi."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""The block of Gemma 2 and 3, OLMo 2 and Granite."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

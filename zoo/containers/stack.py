@@ -1,3 +1,5 @@
+"""What lies around a decoder's blocks, from token ids to logits."""
+
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,3 +1,5 @@
+"""A block of T5's decoder, with a cache."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

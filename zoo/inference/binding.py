@@ -9,6 +9,7 @@ from zoo.inject.install import backbone_of
 
 
 def bind_with_head(model: Any) -> tuple[Binding, ops.Linear] | None:
+    """None if the call has to go through the model's `forward`."""
     backbone = backbone_of(model)
     if (injection := injection_of(backbone)) is None:
         return None

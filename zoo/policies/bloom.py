@@ -1,3 +1,5 @@
+"""BLOOM."""
+
 from dataclasses import replace
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Falcon."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -5,13 +7,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from zoo.containers import ParallelContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import (
-    AttentionSpec,
-    BlockWeights,
-    Dropouts,
-    Interleaved,
-    StackWeights,
-)
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Interleaved, StackWeights
 
 
 class FalconPolicy(DecoderPolicy):

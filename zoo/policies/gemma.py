@@ -1,12 +1,11 @@
+"""Gemma, Gemma 2 and the text model of Gemma 3."""
+
 from dataclasses import replace
 from typing import Any
 
 from zoo import compat
 from zoo.containers import SandwichContainer
-from zoo.policies.description import (
-    AttentionSpec,
-    StackSpec,
-)
+from zoo.policies.description import AttentionSpec, StackSpec
 from zoo.policies.llama import LlamaPolicy
 
 

@@ -1,3 +1,5 @@
+"""GPT-2."""
+
 from dataclasses import replace
 from typing import Any
 

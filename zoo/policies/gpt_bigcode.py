@@ -1,10 +1,9 @@
+"""GPTBigCode, the architecture of StarCoder and SantaCoder."""
+
 from dataclasses import replace
 from typing import Any
 
-from zoo.policies.description import (
-    AttentionSpec,
-    Interleaved,
-)
+from zoo.policies.description import AttentionSpec, Interleaved
 from zoo.policies.gpt2 import GPT2Policy
 
 

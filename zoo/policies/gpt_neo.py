@@ -1,16 +1,12 @@
+"""GPT-Neo."""
+
 from dataclasses import replace
 from typing import Any
 
 from zoo import compat
 from zoo.containers import GPT2Container
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import (
-    AttentionSpec,
-    BlockWeights,
-    Dropouts,
-    Separate,
-    StackWeights,
-)
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Separate, StackWeights
 
 
 class GPTNeoPolicy(DecoderPolicy):

@@ -1,15 +1,11 @@
+"""GPT-NeoX, the architecture of Pythia."""
+
 from dataclasses import replace
 from typing import Any
 
 from zoo.containers import ParallelContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import (
-    AttentionSpec,
-    BlockWeights,
-    Dropouts,
-    Interleaved,
-    StackWeights,
-)
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Interleaved, StackWeights
 
 
 class GPTNeoXPolicy(DecoderPolicy):

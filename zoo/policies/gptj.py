@@ -1,3 +1,5 @@
+"""GPT-J."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -5,14 +7,7 @@ import torch
 
 from zoo.containers import ParallelContainer
 from zoo.policies.decoder import DecoderPolicy
-from zoo.policies.description import (
-    AttentionSpec,
-    BlockWeights,
-    Dropouts,
-    Separate,
-    StackSpec,
-    StackWeights,
-)
+from zoo.policies.description import AttentionSpec, BlockWeights, Dropouts, Separate, StackSpec, StackWeights
 
 
 class GPTJPolicy(DecoderPolicy):

@@ -1,9 +1,9 @@
+"""Granite."""
+
 from typing import Any
 
 from zoo.containers import SandwichContainer
-from zoo.policies.description import (
-    StackSpec,
-)
+from zoo.policies.description import StackSpec
 from zoo.policies.llama import LlamaPolicy
 
 

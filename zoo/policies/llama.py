@@ -1,3 +1,5 @@
+"""LLaMA, from which most newer policies derive."""
+
 from dataclasses import replace
 from typing import Any, ClassVar
 

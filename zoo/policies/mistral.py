@@ -1,3 +1,5 @@
+"""Mistral: LLaMA with a window."""
+
 from zoo.policies.llama import LlamaPolicy
 
 

@@ -1,3 +1,5 @@
+"""Mixtral."""
+
 from dataclasses import replace
 
 from transformers.modeling_outputs import MoeModelOutputWithPast

@@ -1,3 +1,5 @@
+"""OLMo 2."""
+
 from dataclasses import replace
 
 from zoo.containers import SandwichContainer

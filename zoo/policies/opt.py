@@ -1,3 +1,5 @@
+"""OPT."""
+
 from dataclasses import replace
 from typing import Any
 

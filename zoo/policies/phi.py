@@ -1,12 +1,10 @@
+"""Phi-1, Phi-2 and Phi-3."""
+
 from dataclasses import replace
 from typing import Any
 
 from zoo.containers import ParallelContainer
-from zoo.policies.description import (
-    Concatenated,
-    Dropouts,
-    Packed,
-)
+from zoo.policies.description import Concatenated, Dropouts, Packed
 from zoo.policies.llama import LlamaPolicy
 from zoo.policies.mistral import MistralPolicy
 

@@ -1,3 +1,5 @@
+"""Qwen2 and Qwen3."""
+
 from dataclasses import replace
 
 from zoo.policies.llama import LlamaPolicy

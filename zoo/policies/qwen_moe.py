@@ -1,3 +1,5 @@
+"""Qwen3-MoE."""
+
 from dataclasses import replace
 
 from transformers.modeling_outputs import MoeModelOutputWithPast

@@ -1,9 +1,9 @@
+"""SmolLM3."""
+
 from dataclasses import replace
 from typing import Any
 
-from zoo.policies.description import (
-    AttentionSpec,
-)
+from zoo.policies.description import AttentionSpec
 from zoo.policies.qwen import Qwen2Policy
 
 

@@ -1,3 +1,5 @@
+"""Self- and cross-attention over a cache, and the context that a call hands to each layer."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

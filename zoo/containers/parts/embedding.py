@@ -1,3 +1,5 @@
+"""Tokens and their positions: tables and RoPE."""
+
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,3 +1,5 @@
+"""A mixture of experts, and a way to collect its router's scores."""
+
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass

@@ -1,3 +1,5 @@
+"""The MLP, gated or not, and the projection that ends any branch."""
+
 from dataclasses import dataclass
 from functools import cached_property
 

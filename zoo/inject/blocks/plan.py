@@ -1,4 +1,4 @@
-"""Decides what is fused, changing nothing, and then installs that."""
+"""Decides which blocks are fused, changing nothing, and then installs that."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Decides what is fused, changing nothing, and then installs that."""
+"""Decides which norms and MLPs are fused, changing nothing, and then installs that."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Training the models that are fused block by block: diffusion models and their text encoders."""
+"""Training the models that are fused block by block: diffusion models, encoders and T5."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Decides what is fused, changing nothing, and then installs that."""
+"""Decides what trains fused, changing nothing, and then installs that."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
