@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.errors import GraphError
 from zoo.graph.replay import Function, Replay
+from zoo.observe import marks
 from zoo.ops import Team, using
 from zoo.ops.cuda import CudaBackend
 
@@ -55,19 +56,27 @@ class CudaReplay(Replay):
         self._function, self._cuda = function, backend
         self._graph: Callable[[], None] | None = None
         self._stream: Any = backend.gpu.follow(None)
+        with marks.unwatched():
+            self._prepare(rehearse, record, team)
+
+    def _prepare(self, rehearse: Rehearse, record: bool, team: Team | None) -> None:
         # Compiles and loads every kernel and starts cuBLAS, none of which may happen during a capture.
         rehearse(0)
         # Outside the graphs' pool, where another graph's replay would write over it.
         self._result = torch.zeros_like(self._run_eagerly())
         if record:
             with as_graph_error(team):
-                self._graph = backend.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
+                self._graph = self._cuda.gpu.capture(lambda: self._result.copy_(self._run_eagerly()))
             with as_graph_error(team):
                 self._check(rehearse)
 
     def __call__(self) -> Tensor:
-        if self._graph is None:
+        if self._graph is None or marks.watcher is not None:  # a graph would hide its ops from a profile
             return self._run_eagerly()
+        return self._replay()
+
+    def _replay(self) -> Tensor:
+        assert self._graph is not None
         self._graph()
         return self._result
 
@@ -83,7 +92,7 @@ class CudaReplay(Replay):
 
     def _check(self, rehearse: Rehearse) -> None:
         outcomes = []
-        for run in (self, self._run_eagerly):
+        for run in (self._replay, self._run_eagerly):
             changed = rehearse(1)
             outcomes.append([tensor.nan_to_num() for tensor in (run(), *changed)])
         if all(map(torch.equal, *outcomes)):

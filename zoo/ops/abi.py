@@ -34,6 +34,11 @@ def write_struct(struct: ctypes.Structure, to: torch.Tensor) -> None:
     to.copy_(torch.frombuffer(bytearray(struct), dtype=torch.int64))
 
 
+def args_at(address: int) -> ctypes.Structure:
+    """The arguments of an op that lie there, in the same memory."""
+    return ARGS[ctypes.c_int64.from_address(address).value].from_address(address)
+
+
 def struct_buffer(struct_type: type[ctypes.Structure], device: torch.device) -> torch.Tensor:
     """Device memory for a struct that kernels read at run time."""
     return torch.zeros(ctypes.sizeof(struct_type) // 8, dtype=torch.int64, device=device)
@@ -44,3 +49,9 @@ if _header is None:
     raise ImportError("zoo's installation lacks ops.h. Install it again with pip.")
 abi = parse(_header.read_text())
 DTYPES = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16, torch.float16: abi.FLOAT16}
+OP_NAMES = {code: name[3:].lower() for name, code in vars(abi).items() if name.startswith("OP_")}
+_SHARED_ARGS = {"head_squares": "rotate", "experts_up": "experts", "experts_down": "experts"}
+ARGS = {
+    code: getattr(abi, f"{_SHARED_ARGS.get(name, name).title().replace('_', '')}Args")
+    for code, name in OP_NAMES.items()
+}

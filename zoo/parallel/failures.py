@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from zoo import errors
 from zoo.errors import DistributedError, ZooError
+from zoo.observe import cap
 
 # gloo raises plain RuntimeErrors.
 TRANSPORT = re.compile(r"gloo[/\\]transport|Gloo connectFullMesh|Application timeout caused pair closure")
@@ -51,7 +52,11 @@ def lost_contact(error: BaseException | None) -> bool:
 def guard(rank: int, timeout: timedelta) -> Iterator[None]:
     try:
         yield
+    except (MemoryError, OSError) as error:
+        cap.explain(error)
+        raise
     except RuntimeError as error:
+        cap.explain(error)
         if isinstance(error, ZooError) or not lost_contact(error):
             raise
         raise DistributedError(

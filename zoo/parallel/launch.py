@@ -24,9 +24,11 @@ from zoo.parallel.failures import Failure, root_cause
 T = TypeVar("T")
 
 # Not multiprocessing's spawn, which runs the user's script again in each process.
+# A rank imports zoo before it joins the group. Later, that would count against a call's time-out, and torch modules
+# that are imported then keep the group alive at exit.
 BOOTSTRAP = (
     "import sys; _, descriptor, parent, folder, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-    "from zoo.parallel.worker import serve; serve(int(descriptor), int(parent), folder)"
+    "import zoo.training.api; from zoo.parallel.worker import serve; serve(int(descriptor), int(parent), folder)"
 )
 GRACE = 3.0  # seconds to wait for the cause of a failure, when an echo of it arrives first
 

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zoo.observe.collectives import through_shared_memory
+
 FOLDER = Path("/dev/shm")
 SLOT_BYTES = 4 << 20
 
@@ -35,14 +37,22 @@ class SharedMemory:
 
     def all_gather(self, out: Tensor, mine: Tensor) -> None:
         """`mine` may be this rank's part of `out`."""
+        with through_shared_memory("all_gather", out.nbytes):
+            self._all_gather(out, mine)
+
+    def reduce_scatter(self, out: Tensor, whole: Tensor) -> None:
+        """The sum of every rank's `whole`, of which `out` gets this rank's part."""
+        with through_shared_memory("reduce_scatter", whole.nbytes):
+            self._reduce_scatter(out, whole)
+
+    def _all_gather(self, out: Tensor, mine: Tensor) -> None:
         for part, slots in self._rounds(mine, SLOT_BYTES):
             piece = mine[part]
             slots[self._rank, : len(piece)] = piece
             _all_agree(True, self._group)
             out.view(self._size, -1)[:, part] = slots[:, : len(piece)]
 
-    def reduce_scatter(self, out: Tensor, whole: Tensor) -> None:
-        """The sum of every rank's `whole`, of which `out` gets this rank's part."""
+    def _reduce_scatter(self, out: Tensor, whole: Tensor) -> None:
         parts, others = whole.view(self._size, -1), [rank for rank in range(self._size) if rank != self._rank]
         for part, slots in self._rounds(out, SLOT_BYTES // self._size):
             total = out[part]

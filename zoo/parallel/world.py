@@ -90,7 +90,7 @@ class World:
             raise failures.root_cause(failed)
 
     def guard(self) -> AbstractContextManager[None]:
-        """Turns a closed connection or a time-out in the block into a DistributedError."""
+        """Turns a closed connection or a time-out into a DistributedError, and explains a memory cap that is hit."""
         return failures.guard(dist.get_rank() if self.family else self.rank, self.timeout)
 
     def new_host_group(self) -> dist.ProcessGroup:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from zoo import compat
 from zoo.errors import ArgumentError, InputError
+from zoo.observe.marks import phase
 from zoo.training import batches
 from zoo.training.access import Access
 from zoo.training.batches import Batch
@@ -44,7 +45,8 @@ class Passes:
         if self._has_cache and all(kwargs.get(name) is None for name in compat.CACHE_NAMES):
             kwargs.setdefault("use_cache", False)  # most configs ask for one
         args, kwargs = self.on_device((args, kwargs))
-        with self.running(), self._access.during("a forward pass"), in_step(self._layout, (args, kwargs)):
+        in_pass = self._access.during("a forward pass")
+        with phase("forward"), self.running(), in_pass, in_step(self._layout, (args, kwargs)):
             return self._zero.model(*args, **kwargs)
 
     def has_gradient(self, loss: Tensor) -> bool:
@@ -129,7 +131,7 @@ class Passes:
             if result is None:
                 raise InputError("The model returned no loss. Put labels in the batch, or pass loss_fn(model, batch).")
         else:
-            with self.running(), in_step(self._layout, part):  # it may draw noise or masks
+            with phase("forward"), self.running(), in_step(self._layout, part):  # it may draw noise or masks
                 result = loss_fn(self.on_device(dict(part)))
         loss, weight = result if isinstance(result, tuple) else (result, batches.weigh(part, self._shifts_labels))
         if not 0 <= float(weight) < float("inf"):
@@ -138,7 +140,7 @@ class Passes:
 
     def _backward(self, objective: Tensor, is_last: bool) -> None:
         uncast = torch.autocast(self._device.type, enabled=False)
-        with self._world.guard(), uncast, self._access.during("a backward pass"):
+        with phase("backward"), self._world.guard(), uncast, self._access.during("a backward pass"):
             self._zero.backward(objective, is_last)
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import OutOfMemoryError
-from zoo.ops.abi import abi
+from zoo.observe import marks
+from zoo.ops.abi import abi, args_at
 from zoo.ops.cpu.library import has_feature, load
 from zoo.ops.native import NativeBackend
 from zoo.ops.team import lost_rank
@@ -38,6 +39,15 @@ class CpuBackend(NativeBackend):
         self.run(addresses([args]))
 
     def run(self, ops: "ctypes.Array[ctypes.c_void_p]") -> None:
+        if (watcher := marks.watcher) is None:
+            return self._run(ops)
+        for address in ops:  # one at a time, so that each is timed
+            alone = (ctypes.c_void_p * 1)(address)
+            with watcher.launch(args_at(address)):
+                self._run(alone)
+        return None
+
+    def _run(self, ops: "ctypes.Array[ctypes.c_void_p]") -> None:
         rank, status = divmod(self.library.zoo_run(ops, len(ops), torch.get_num_threads()), 256)
         if status == abi.RUN_NO_MEMORY:
             raise OutOfMemoryError("A CPU kernel could not allocate its working memory. Free some, and call again.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.observe import marks
 from zoo.ops.abi import DTYPES, abi
 from zoo.ops.cuda.diffusion_plans import DIFFUSION_PLANS
 from zoo.ops.cuda.gpu import Gpu
@@ -69,6 +70,12 @@ class CudaBackend(NativeBackend):
         return attend(query, scoring, cache, layer)
 
     def launch(self, args: Any) -> None:
+        if (watcher := marks.watcher) is None:
+            return self._enqueue(args)
+        with watcher.launch(args):
+            return self._enqueue(args)
+
+    def _enqueue(self, args: Any) -> None:
         workspaces = []  # torch's allocator orders their reuse after these launches
 
         def allocate(floats: int) -> int:
