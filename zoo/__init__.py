@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 from zoo import errors as errors
 from zoo.errors import ZooError
 
+__version__ = "0.1.0"  # a test holds it to pyproject.toml
+
 # Without `deepspeed`, or `from zoo import *` would hide the real one.
 __all__ = [
     "Trainer",
@@ -31,7 +33,7 @@ _HOMES = {
     "Trainer": "zoo.trainer",
     "init_inference": "zoo.inference",
     "init_training": "zoo.training.api",
-    "launch": "zoo.parallel",
+    "launch": "zoo.parallel.launch",
     "profile": "zoo.profiling",
     "register_policy": "zoo.policies.registry",
     "report": "zoo.inject.report",
@@ -73,7 +75,7 @@ if TYPE_CHECKING:
     from zoo.inference import init_inference
     from zoo.inject.install import revert
     from zoo.inject.report import report
-    from zoo.parallel import launch
+    from zoo.parallel.launch import launch
     from zoo.policies.registry import register_policy
     from zoo.profiling import profile
     from zoo.trainer import Trainer

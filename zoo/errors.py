@@ -60,7 +60,25 @@ class ZooWarning(UserWarning):
     """Results are right, but come by a slower path than was asked for."""
 
 
+# Other libraries' names for zoo's keywords, which a comparison of letters would miss or mistake.
+_KNOWN_AS = {
+    "learning_rate": "lr",
+    "bf16": "dtype",
+    "fp16": "dtype",
+    "gradient_checkpointing": "activation_checkpointing",
+    "max_grad_norm": "gradient_clipping",
+    "load_in_4bit": "quantize",
+    "load_in_8bit": "quantize",
+    "tensor_parallel_size": "tp_size",
+}
+_OF_FROM_PRETRAINED = ("attn_implementation", "cache_dir", "local_files_only", "subfolder", "token", "variant")
+
+
 def unknown_keyword(function: str, name: str, known: Iterable[str]) -> ArgumentError:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    advice = f"Did you mean {close[0]!r}?" if close else "Remove it."
+    names = list(known)
+    close = [_KNOWN_AS[name]] if _KNOWN_AS.get(name) in names else difflib.get_close_matches(name, names, n=1)
+    if name in _OF_FROM_PRETRAINED and "revision" in names:  # the function loads models by name
+        advice = "Give it to from_pretrained, and pass the loaded model."
+    else:
+        advice = f"Did you mean {close[0]!r}?" if close else "Remove it."
     return ArgumentError(f"{function}() got an unknown keyword {name!r}. {advice}")

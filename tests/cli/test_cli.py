@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import zoo
 from tests.models import tiny
-from zoo.cli import app
+from zoo.cli import app, doctor
 from zoo.ops.cpu import CpuBackend
 
 
@@ -63,16 +63,49 @@ def test_generate_needs_a_tokenizer_and_a_language_model(tmp_path):
     tiny("gpt2").save_pretrained(tmp_path)
     with pytest.raises(zoo.ZooError, match="tokenizer"):
         run("generate", tmp_path, "Hi")
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(zoo.ZooError, match="has no tokenizer files"):
+        run("generate", tmp_path, "Hi")
     tiny("gpt2", hf.AutoModel).save_pretrained(tmp_path)
     with pytest.raises(zoo.ZooError, match="cannot generate"):
         run("generate", tmp_path, "Hi")
 
 
 def test_doctor(monkeypatch):
-    assert re.search(r"cpu back end.*\n +self-test +passed", run("doctor"))
+    monkeypatch.setitem(doctor.OPTIONAL, "not-there", "this test")
+    shown = run("doctor")
+    assert re.search(r"cpu back end.*\n +self-test +passed", shown)
+    assert re.search(r"(?s)accelerate \d.*tensorboard \d.*wandb \d.*comet-ml \d.*not-there \(not installed\)", shown)
     monkeypatch.setattr(CpuBackend, "attention", lambda self, query, *rest: query)
     result = CliRunner().invoke(app, ["doctor"])
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [(f"--seed {2**64}", "64 bits"), ("--device gpu", "Use cpu or cuda"), ("--tp-size 2 --dtype int8", "dtype")],
+)
+def test_generate_checks_its_options_before_the_model(options, complaint):
+    with pytest.raises(zoo.ZooError, match=complaint):
+        run("generate", "./no-such-model", "Hi", *options.split())
+
+
+HELP = """
+import sys
+from zoo.cli import app
+for command in ("", "generate", "train", "plan", "convert", "bench", "doctor"):
+    app([*command.split(), "--help"], prog_name="zoo", standalone_mode=False)
+app(["--version"], standalone_mode=False)
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+
+
+def test_help_imports_neither_torch_nor_transformers():
+    result = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Usage: zoo") == 7
+    assert "--activation-checkpointing" in result.stdout
+    assert result.stdout.endswith(f"zoo {zoo.__version__}\n")
 
 
 def test_an_error_is_one_line(tmp_path):

@@ -232,6 +232,43 @@ def test_lora_exports_an_adapter_for_plain_peft():
     assert plain_loss(peft.PeftModel.from_pretrained(load("model"), "trained"), "trained") == found[3] < found[0]
 
 
+def test_generate_merges_the_adapter():
+    import peft
+
+    train("--lora-rank 2 --steps 3 --lr 0.05")
+    tokenizer = hf.AutoTokenizer.from_pretrained("trained")
+    inputs = {"input_ids": tokenizer(TEXTS[0], return_tensors="pt").input_ids, "max_new_tokens": 40}
+    ids = peft.PeftModel.from_pretrained(load("model"), "trained").generate(**inputs)[0, len(TEXTS[0].split()) :]
+
+    def generate(folder):
+        command = ["generate", folder, TEXTS[0], "--max-new-tokens", "40"]
+        return CliRunner().invoke(app, command, catch_exceptions=False).stdout
+
+    assert generate("trained") == tokenizer.decode(ids, skip_special_tokens=True) + "\n" != generate("model")
+    os.rename("model", "moved")
+    with open("model", "w"), pytest.raises(zoo.ZooError, match="adapter for 'model'"):  # a file, so no hub is asked
+        generate("trained")
+
+
+def test_monitors_get_what_is_printed_once_each_across_a_resume():
+    config = write_config(csv_monitor={"enabled": True, "output_path": "logs", "job_name": "run"})
+    options = f"{config} --batch-size 2 --save-every 2 --keep 9 --eval-every 2 --eval-data data.jsonl --steps 4"
+    printed = train(options)
+
+    def column(name):
+        with open(f"logs/run/Train_Samples_{name}.csv") as file:
+            return [float(line.split(",")[1]) for line in list(file)[1:]]
+
+    def check():
+        assert column("train_loss") == pytest.approx(losses(printed), abs=1e-4)
+        assert column("eval_loss") == pytest.approx(list(evaluations(printed).values()), abs=1e-4)
+
+    check()
+    shutil.rmtree("trained/checkpoints/step4")
+    train(f"{options} --resume")
+    check()
+
+
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -3,10 +3,11 @@
 import functools
 import importlib
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import zoo
 from zoo.cli import options
 from zoo.errors import ZooError
 
@@ -17,6 +18,19 @@ app = typer.Typer(
     rich_markup_mode=None,  # rich's tables cut long flags short at 80 columns
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"zoo {zoo.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def _add_command(declaration: type) -> None:

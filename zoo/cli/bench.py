@@ -18,7 +18,7 @@ from rich.table import Column, Table
 from zoo.checkpoint import load_model
 from zoo.checkpoint.load import find_model
 from zoo.cli.bench_disk import bench_disk
-from zoo.cli.models import require_generation
+from zoo.cli.models import parse_device, require_generation
 from zoo.cli.options import Bench
 from zoo.errors import InputError
 from zoo.inference.api import init_inference
@@ -46,7 +46,7 @@ def _bench_model(given: Bench) -> dict[str, Any]:
     prompt_tokens, new_tokens = given.prompt_tokens, given.new_tokens
     source: dict[str, Any] = {"revision": given.revision, "trust_remote_code": given.trust_remote_code}
     find_model(model, **source)  # refuses a diffusion model before it is loaded
-    fused = init_inference(model, dtype=given.dtype, device=given.device, quantize=quantize, **source)
+    fused = init_inference(model, dtype=given.dtype, device=parse_device(given.device), quantize=quantize, **source)
     require_generation(fused, model)
     models = {"zoo": fused}
     if given.baseline:

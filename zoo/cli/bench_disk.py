@@ -19,7 +19,7 @@ BLOCK_SIZES = (128 << 10, 512 << 10, 1 << 20, 4 << 20, 8 << 20)
 QUEUE_DEPTHS = (1, 4, 8, 32)
 FILE_BYTES = 1 << 30
 SECONDS = 0.2  # for each direction, setting and round
-READ, WRITTEN = 28, 16  # bytes a parameter in a step of stage 3
+READ, WRITTEN = 24, 16  # bytes a parameter in a step of stage 3
 
 
 def bench_disk(folder: Path, rounds: int) -> dict[str, Any]:

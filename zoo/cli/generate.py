@@ -7,10 +7,10 @@ import torch
 from transformers import TextStreamer
 
 from zoo.checkpoint.load import find_model
-from zoo.cli.models import load_tokenizer, require_generation
+from zoo.cli.models import is_adapter, load_merged, load_tokenizer, parse_device, require_generation
 from zoo.cli.options import Generate
 from zoo.errors import DistributedError, InputError, ZooError
-from zoo.inference import init_inference
+from zoo.inference.api import init_inference, parse_dtype
 from zoo.inference.offload import parse_place
 from zoo.inject.quantizing import parse_scheme
 from zoo.parallel import join_world, launch
@@ -25,15 +25,18 @@ def run(given: Generate) -> None:
     if given.repetition_penalty is not None:
         options["repetition_penalty"] = given.repetition_penalty
     source: dict[str, Any] = {"revision": given.revision, "trust_remote_code": given.trust_remote_code}
-    parse_scheme(given.quantize)  # before any rank starts
+    dtype, device = parse_dtype(given.dtype), parse_device(given.device)  # checked before any rank starts
+    parse_scheme(given.quantize)
     parse_place(given.offload, given.tp, given.quantize)
-    find_model(given.model, **source)  # refuses a diffusion model before it is loaded
+    if not (merges := is_adapter(given.model)):
+        find_model(given.model, **source)  # refuses a diffusion model before it is loaded
     place = find_place() if given.tp > 1 else None
     text = (sys.stdin.read() if place is None or place.rank == 0 else "") if given.prompt == "-" else given.prompt
 
     def answer() -> None:
-        storage: dict[str, Any] = {"dtype": given.dtype, "quantize": given.quantize, "offload": given.offload}
-        loaded = init_inference(given.model, device=given.device, tp_size=given.tp, **storage, **source)
+        storage: dict[str, Any] = {"dtype": dtype, "quantize": given.quantize, "offload": given.offload}
+        model, loading = (load_merged(given.model, dtype, source), {}) if merges else (given.model, source)
+        loaded = init_inference(model, device=device, tp_size=given.tp, **storage, **loading)
         require_generation(loaded, given.model)
         tokenizer, world = load_tokenizer(given.model, source), join_world(loaded.device) if given.tp > 1 else None
         inputs = _encode(tokenizer, world.gather(text)[0] if world else text, given.chat, given.system)

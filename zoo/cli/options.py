@@ -9,7 +9,6 @@ from typer import Argument, Option
 
 from zoo.errors import InputError
 
-Model = Annotated[str, Argument(help="A hub name or a folder.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the model's own.")]
 Quantize = Annotated[str | None, Option(help="Store the weights as int8 or int4.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:0. By default a GPU if there is one.")]
@@ -20,6 +19,11 @@ FIXED = "Fixes this part of the layout."
 Fixed = Annotated[int | None, Option(min=1, help=FIXED)]
 
 
+def require_peft(what: str) -> None:
+    if not importlib.util.find_spec("peft"):
+        raise InputError(f"{what} needs peft. Install it with: pip install peft")
+
+
 @dataclass(frozen=True)
 class Generate:
     """Stream a model's answer.
@@ -27,7 +31,7 @@ class Generate:
     Any sampling option turns sampling on; with none, the model's own settings hold.
     """
 
-    model: Model
+    model: Annotated[str, Argument(help="A hub name, or the folder of a model or a LoRA adapter.")]
     prompt: Annotated[str, Argument(help="The text to answer or continue; - reads standard input.")]
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None
@@ -44,7 +48,11 @@ class Generate:
     device: Device = None
     revision: Revision = None
     trust_remote_code: TrustRemoteCode = False
-    tp: Annotated[int, Option(min=1, help="Split the model over this many ranks, which it starts.")] = 1
+    tp: Annotated[int, Option("--tp", "--tp-size", min=1, help="Start this many ranks, and split the model.")] = 1
+
+    def __post_init__(self) -> None:
+        if not -(2**63) <= (self.seed or 0) < 2**64:
+            raise InputError(f"--seed is {self.seed}. Pass a number that fits in 64 bits.")
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class Train:
     For several ranks: torchrun --nproc-per-node N -m zoo train ...
     """
 
-    model: Model
+    model: Annotated[str, Argument(help="A hub name or a folder.")]
     data: Annotated[Path, Option(help="Plain text; JSON Lines of texts, completions or chats; or Megatron's .bin.")]
     output: Annotated[Path, Option(help="The folder for the trained model and its checkpoints.")] = Path("trained")
     resume: Annotated[bool, Option("--resume", help="Continue from the newest checkpoint, if there is one.")] = False
@@ -90,8 +98,8 @@ class Train:
             raise InputError("--steps and --epochs both set the length of the run. Pass one.")
         if self.eval_data and self.eval_fraction:
             raise InputError("--eval-data and --eval-fraction both choose what to evaluate on. Pass one.")
-        if self.lora_rank and not importlib.util.find_spec("peft"):
-            raise InputError("--lora-rank needs peft. Install it with: pip install peft")
+        if self.lora_rank:
+            require_peft("--lora-rank")
 
 
 @dataclass(frozen=True)
@@ -142,7 +150,7 @@ class Convert:
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. By default the source's.")] = None
     max_shard_size: Annotated[str | None, Option(help="Such as 500MB. By default 2GB.")] = None
     config: Annotated[str | None, Option(help="A hub name or folder with the config and tokenizer.")] = None
-    tp: Annotated[int | None, Option(min=2, help="Write one file for each of this many ranks.")] = None
+    tp: Annotated[int | None, Option("--tp", "--tp-size", min=2, help="Write a file for each of so many ranks.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model folder, with all it holds.")] = False
     quantize: Quantize = None
 

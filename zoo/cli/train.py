@@ -11,7 +11,7 @@ from rich.console import Console
 
 from zoo.checkpoint.load import find_model, load_model
 from zoo.checkpoint.quantized_files import MARK, holds_quantized
-from zoo.cli.models import load_tokenizer
+from zoo.cli.models import load_tokenizer, parse_device
 from zoo.cli.options import Train
 from zoo.cli.train_loop import Loop
 from zoo.errors import InputError, UnsupportedError
@@ -29,10 +29,10 @@ OVER_CONFIG = ("lr", "zero_stage", "dtype", "micro_batch_size", "activation_chec
 
 
 def run(given: Train) -> None:
-    world, output = join_world(_parse_device(given.device)), given.output.expanduser()
+    world, output = join_world(parse_device(given.device)), given.output.expanduser()
     model, config, steps, epochs = given.model, given.config, given.steps, given.epochs or 1
     source: dict[str, Any] = {"revision": given.revision, "trust_remote_code": given.trust_remote_code}
-    options = {name: getattr(given, name) for name in OVER_CONFIG} | {"keep_checkpoints": given.keep}
+    options: dict[str, Any] = {name: getattr(given, name) for name in OVER_CONFIG} | {"keep_checkpoints": given.keep}
     options = {name: value for name, value in options.items() if value is not None}
     if world.rank:
         transformers.logging.disable_progress_bar()
@@ -62,7 +62,9 @@ def run(given: Train) -> None:
         return init_training(trained, config, device=world.device, total_steps=total_steps, **loading, **options)
 
     engine, console = start(total), Console(quiet=world.rank > 0, markup=False, highlight=False, soft_wrap=True)
-    if given.packing and not keeps_documents_apart(engine.evaluate, corpus, seq_len):
+    with engine.monitor.paused():  # the losses of made-up rows
+        must_unpack = given.packing and not keeps_documents_apart(engine.evaluate, corpus, seq_len)
+    if must_unpack:
         console.print("This model attends across packed documents, so it trains unpacked.")
         plan = replace(plan, packing=False)
         total = steps or epochs * plan.train.steps_per_epoch
@@ -81,14 +83,8 @@ def run(given: Train) -> None:
     with world.together():
         if world.rank == 0:
             tokenizer.save_pretrained(output)
+    engine.monitor.close()
     console.print(f"Saved the {'adapter' if given.lora_rank else 'model'} and the tokenizer in {output}")
-
-
-def _parse_device(name: str | None) -> torch.device | None:
-    try:
-        return None if name is None else torch.device(name)
-    except RuntimeError:
-        raise InputError(f"--device cannot be {name!r}. Use cpu or cuda.") from None
 
 
 def _check_output(output: Path, resume: bool) -> bool:

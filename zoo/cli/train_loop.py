@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,8 @@ class Loop:
         return settings.optimizer.params | {"lr_multipliers": settings.lr_multipliers or None, "decay schedule": style}
 
     def train(self, total: int, save_every: int, eval_every: int) -> None:
-        self.evaluate()
+        with self.engine.monitor.paused() if self.step else nullcontext():  # resuming leaves no mark on the curves
+            self.evaluate()
         batches = self.plan.train.batches(self.step, self.engine.dp_rank, self.engine.dp_size)
         with self.progress(total) as show:
             while self.step < total:
