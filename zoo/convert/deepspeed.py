@@ -40,12 +40,12 @@ def open_deepspeed(path: Path) -> Source | None:
                 raise UnsupportedError(f"{file} is from a run with {feature}, which zoo cannot merge. {WAY_OUT}")
     with understood(folder):
         kind, layout = _layout(folder)
-    tensors: dict[str, Callable[[], Tensor]] = {name: partial(_read, *entry) for name, entry in layout.items()}
+    tensors: dict[str, Callable[[], Tensor]] = {name: partial(read_runs, *entry) for name, entry in layout.items()}
     return Source(kind, tensors, {name: shape for name, (shape, _) in layout.items()})
 
 
 def _layout(folder: Path) -> tuple[str, Layout]:
-    optimizers = _optimizers(folder)
+    optimizers = read_optimizers(folder)
     is_stage_3 = optimizers[0].get("zero_stage") == 3 if optimizers else any(folder.glob("zero_*_model_states.pt"))
     files = [folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in range(len(optimizers) or 1)]
     files = files if is_stage_3 else [folder / "mp_rank_00_model_states.pt"]
@@ -63,14 +63,13 @@ def _layout(folder: Path) -> tuple[str, Layout]:
         raise UnsupportedError(f"{files[0]} does not list the shapes of its parameter groups. {WAY_OUT}")
 
     saved = {name: value for name, value in model["module"].items() if not name.endswith("_extra_state")}
+    layout = trained_layout(groups, optimizers) if optimizers else {}
     if is_stage_3:
-        layout = dict(_stage_3(groups, optimizers))
         for name, shape in (model.get("frozen_param_shapes") or {}).items():
             pieces = [other["frozen_param_fragments"][name] for other in models]
             layout[name] = shape, _cut([(piece, 0, piece.numel) for piece in pieces], 0, math.prod(shape))
         whole = [name for name in model["buffer_names"] if name in saved]  # the parameters there are placeholders
     else:
-        layout = dict(_stages_1_and_2(groups, optimizers)) if optimizers else {}
         whole = list(saved)  # buffers, and parameters that no optimizer holds
     for alias, name in _ties(model, {} if is_stage_3 else saved):
         if (name in layout) != (alias in layout):
@@ -95,7 +94,7 @@ def _ties(model: dict[str, Any], saved: dict[str, Any]) -> Iterator[tuple[str, s
             yield name, first.setdefault((tensor.storage.start, tensor.offset, tensor.shape, tensor.stride), name)
 
 
-def _optimizers(folder: Path) -> list[dict[str, Any]]:
+def read_optimizers(folder: Path) -> list[dict[str, Any]]:
     """Each rank's optimizer state."""
     found = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
     if not found:
@@ -124,6 +123,11 @@ def _optimizers(folder: Path) -> list[dict[str, Any]]:
             f"{folder} has {len(found)} *_optim_states.pt files for a run on {count} ranks. Remove those of other runs."
         )
     return states
+
+
+def trained_layout(groups: list[dict[str, Shape]], optimizers: list[dict[str, Any]]) -> Layout:
+    """Where the ranks' flat pieces hold each parameter of `groups`."""
+    return dict((_stage_3 if optimizers[0]["zero_stage"] == 3 else _stages_1_and_2)(groups, optimizers))
 
 
 def _stages_1_and_2(groups: list[dict[str, Shape]], optimizers: list[dict[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -166,7 +170,7 @@ def _cut(runs: list[Run], start: int, count: int) -> list[Run]:
     return kept
 
 
-def _read(shape: Shape, runs: list[Run]) -> Tensor:
+def read_runs(shape: Shape, runs: list[Run]) -> Tensor:
     dtype = runs[0][0].dtype if runs else torch.float32
     flat = torch.empty(math.prod(shape), dtype=torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype)
     for (tensor, begin, _), out in zip(runs, flat.split([end - begin for _, begin, end in runs]), strict=True):

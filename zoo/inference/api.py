@@ -28,6 +28,7 @@ from zoo.inject.offload.weight import offloaded_in
 from zoo.inject.origin import has_method_from
 from zoo.inject.quantizing import parse_scheme
 from zoo.inject.swap import Override, original_class
+from zoo.observe import cap
 from zoo.parallel import World, join_world
 from zoo.policies.seq2seq import Seq2SeqPolicy
 
@@ -72,36 +73,46 @@ def init_inference(
     """
     for name in unknown:
         raise unknown_keyword("init_inference", name, inspect.signature(init_inference).parameters)
-    offload = parse_place(offload, tp_size, quantize)
-    if tp_size != 1:
-        world = choose_world(device, model)
-        with world.together():
-            dtype, quantize = parse_dtype(dtype), parse_scheme(quantize)
-            _check_arguments(model, revision, tp_size, tp_plan)
-        options: dict[str, Any] = {
-            "dtype": dtype,
-            "tp_size": tp_size,
-            "tp_plan": tp_plan,
-            "quantize": quantize,
-            "graph": graph,
-            "verify": verify,
-        }
-        options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
-        fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
-        return split_model(model, world, options, functools.partial(fuse, allows_unknown=not strict))
-    dtype, device, quantize = parse_dtype(dtype), choose_device(device, model), parse_scheme(quantize)
-    _check_arguments(model, revision, tp_size, tp_plan)
-    if offload:
-        fuse = functools.partial(inject, overrides=_overrides, device=device, graph=graph, verify=verify, strict=strict)
-        return offload_model(model, offload, dtype, device, revision, trust_remote_code, fuse)
-    if quantize and not parts_of(model):
-        model, is_done = load_quantized(model, quantize, dtype, device, revision, trust_remote_code)
-        dtype, quantize = (None, None) if is_done else (dtype, quantize)
-    elif not parts_of(model):
-        model, dtype = load_model(model, dtype, revision, trust_remote_code), None
-    inject(model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict, quantize=quantize)
-    override_saving(model)
-    return model
+    try:  # not a decorator, whose frame the warnings from below would point at
+        offload = parse_place(offload, tp_size, quantize)
+        if tp_size != 1:
+            world = choose_world(device, model)
+            with world.together():
+                dtype, quantize = parse_dtype(dtype), parse_scheme(quantize)
+                _check_arguments(model, revision, tp_size, tp_plan)
+                cap.apply(world.device)
+            options: dict[str, Any] = {
+                "dtype": dtype,
+                "tp_size": tp_size,
+                "tp_plan": tp_plan,
+                "quantize": quantize,
+                "graph": graph,
+                "verify": verify,
+            }
+            options |= {"strict": strict, "revision": revision, "trust_remote_code": trust_remote_code}
+            fuse = functools.partial(inject, overrides=_overrides, device=world.device, graph=graph, verify=verify)
+            return split_model(model, world, options, functools.partial(fuse, allows_unknown=not strict))
+        dtype, device, quantize = parse_dtype(dtype), choose_device(device, model), parse_scheme(quantize)
+        _check_arguments(model, revision, tp_size, tp_plan)
+        cap.apply(device)
+        if offload:
+            fuse = functools.partial(
+                inject, overrides=_overrides, device=device, graph=graph, verify=verify, strict=strict
+            )
+            return offload_model(model, offload, dtype, device, revision, trust_remote_code, fuse)
+        if quantize and not parts_of(model):
+            model, is_done = load_quantized(model, quantize, dtype, device, revision, trust_remote_code)
+            dtype, quantize = (None, None) if is_done else (dtype, quantize)
+        elif not parts_of(model):
+            model, dtype = load_model(model, dtype, revision, trust_remote_code), None
+        inject(
+            model, _overrides, dtype=dtype, device=device, graph=graph, verify=verify, strict=strict, quantize=quantize
+        )
+        override_saving(model)
+        return model
+    except (MemoryError, OSError, RuntimeError) as error:
+        cap.explain(error)
+        raise
 
 
 def inject_parts(model: nn.Module, team: ops.Team, device: torch.device) -> None:
