@@ -331,3 +331,19 @@ def test_weighted_and_listed_micro_batches_make_one_step():
     assert whole.evaluate(batch) == whole.evaluate([batch])
     with pytest.raises(zoo.ZooError, match=r"loss_fn\(model, batch\)"):
         whole.train_step(batch, torch.nn.CrossEntropyLoss())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"zero_stage": 0}, {"zero_stage": 3}, {"tp_size": 2}, {"pp_size": 2}], ids=str)
+def test_everything_on_changes_no_layouts_run(ranks, tmp_path, layout):
+    def work():
+        config = files(tmp_path, names=["csv_monitor"]) | {"wall_clock_breakdown": True, "memory_breakdown": True}
+        config |= {name: {"enabled": True} for name in ("comms_logger", "flops_profiler")}
+        return [train(zoo.init_training(steady(), each, **layout), batches(3)) for each in (config, {})]
+
+    watched, plain = ranks(2).run(work)[0]
+    found = from_csv(tmp_path / "job")
+    assert watched == plain and found[LOSS] == [(6 * step, result.loss) for step, result in enumerate(plain)]
+    assert (
+        min(values(found, "flops") + values(found, "all_reduce_bytes") + values(found, "elapsed_time_ms_backward")) > 0
+    )

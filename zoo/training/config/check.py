@@ -50,7 +50,7 @@ class Checked:
         self.hints: list[str] = []
         self.faults: list[str] = []  # of the keys that only watch
         self._unknown: list[str] = []
-        strict, watching = _modernize(raw), {}
+        strict, watching = _modernize(raw), dict[str, Any]()
         for name in WatchKeys.model_fields:
             watching |= self._tolerate(name, strict.pop(name, None))
         self.config = _validate(Config, self._sift(strict, "") | watching)

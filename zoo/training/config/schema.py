@@ -189,7 +189,7 @@ class Switches(Section):
 
 class Zoo(Switches):
     weight_decay_schedule: WeightDecaySchedule = Field(default_factory=WeightDecaySchedule)
-    lr_multipliers: Annotated[dict[str, Amount], BeforeValidator(_without_comments)] = Field({})
+    lr_multipliers: Annotated[dict[str, Amount], BeforeValidator(_without_comments)] = Field(default={})
     memory_limit: Annotated[Any, BeforeValidator(parse_limit)] = None
 
 

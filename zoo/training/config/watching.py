@@ -44,7 +44,7 @@ class Comet(Switched):
     samples_log_interval: Whole = 100
     project: Text | None = None
     workspace: Text | None = None
-    api_key: Text | None = Field(None, repr=False)
+    api_key: Text | None = Field(default=None, repr=False)
     experiment_name: Text | None = None
     experiment_key: Text | None = None
     online: bool | None = None
