@@ -96,7 +96,7 @@ def test_the_sweep_of_a_disk_prints_its_best_config(tmp_path, monkeypatch):
         monkeypatch.setattr(bench_disk, name, value)
     output = bench("--disk", tmp_path, "--json", tmp_path / "out.json")
     record, config = json.loads((tmp_path / "out.json").read_text()), json.loads(output[output.index("{") :])
-    best = min(record["results"], key=lambda row: 28 / row["read_gb_per_second"] + 16 / row["write_gb_per_second"])
+    best = min(record["results"], key=lambda row: 24 / row["read_gb_per_second"] + 16 / row["write_gb_per_second"])
     settings = read_settings(config, {}, 1)
     assert (len(record["results"]), settings.offload_to_disk, settings.hints) == (8, True, ())
     assert vars(settings.disk) == {"folder": str(tmp_path)} | {key: best[key] for key in ("block_size", "queue_depth")}
