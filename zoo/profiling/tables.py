@@ -101,8 +101,7 @@ def _modules(found: Summary, depth: int | None, top: int | None) -> Section:
             children[key.rpartition(".")[0]].append(key)
         merged[key].append(cost)
     costs = {
-        key: ModuleCost(*map(sum, zip(*map(dataclasses.astuple, alike), strict=True)))  # type: ignore[arg-type]
-        for key, alike in merged.items()
+        key: ModuleCost(*map(sum, zip(*map(dataclasses.astuple, alike), strict=True))) for key, alike in merged.items()
     }
 
     def seconds(key: str) -> float:

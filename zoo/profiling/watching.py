@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -52,17 +53,19 @@ class Watch(internals.LookingMode):
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self.tensors.stop)
+            # Dynamo would give up for good on code that it first meets under a dispatch mode.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(register_module_forward_pre_hook(_Looking(self._before_module)))
             stack.enter_context(register_module_forward_hook(_Looking(self._after_module), always_call=True))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(lambda *_: self._is_mine() and self._end_phase()))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             marks.listeners.append(self)
             marks.watcher = self
             stack.callback(marks.listeners.remove, self)
             stack.callback(setattr, marks, "watcher", None)
             stack.callback(self._ranges.close)
-            self._pause_and_look()
-            stack.callback(self._pause_and_look)
+            self._take_stock()
+            stack.callback(self._take_stock)
             with self:
                 yield
 
@@ -84,20 +87,24 @@ class Watch(internals.LookingMode):
     def _begin_phase(self, name: str) -> None:
         self._where.phases.append(name)
         self._ranges.open(name)
-        self._pause_and_look()
+        self._take_stock()
 
     def _end_phase(self) -> None:
         if self._where.phases:
             self._where.phases.pop()
             self._ranges.close_last()
-            self._pause_and_look()
+            self._take_stock()
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
         if self._is_mine():
             self._optimizers += [] if optimizer in self._optimizers else [optimizer]
             self._begin_phase("optimizer")
 
-    def _pause_and_look(self, place: Place | None = None) -> None:
+    def _after_step(self, *_: object) -> None:
+        if self._is_mine():
+            self._end_phase()
+
+    def _take_stock(self, place: Place | None = None) -> None:
         with self.ledger:
             self.tensors.note_state(self.subject.parts, self._optimizers)
             self.tensors.look_at_gathered()
@@ -153,7 +160,7 @@ class Watch(internals.LookingMode):
         if not hasattr(func, "overloadpacket"):  # such as flex attention
             self.uncounted[func.__name__] += 1
             return func(*args, **kwargs)
-        if any(kind not in PLAIN for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a DTensor or a quantized weight comes back here with plain tensors
         with self.ledger:
             operator = self._operators.get(func) or self._learn(func)
@@ -207,7 +214,7 @@ class Watch(internals.LookingMode):
     def _move(self, place: Place) -> None:
         if (running := internals.running_backward_pass()) not in (-1, self._backward_pass) and not self._where.phases:
             self._backward_pass = running
-            internals.after_backward_pass(lambda: self._pause_and_look(Place("other")))
+            internals.after_backward_pass(lambda: self._take_stock(Place("other")))
         if place != self.ledger.place:
             self.tensors.look_at_gathered()
             self.ledger.move(place)
@@ -221,11 +228,12 @@ class Watch(internals.LookingMode):
         )
 
 
-class _Looking(NamedTuple):
+@dataclass(frozen=True)
+class _Looking:
     """A module hook that changes nothing, so zoo need not take its slow path for it."""
 
     hook: Callable[..., None]
-    zoo_only_looks: bool = True
+    zoo_only_looks = True
 
     def __call__(self, *args: Any) -> None:
         self.hook(*args)

@@ -20,7 +20,7 @@ class Whereabouts:
         self.phases: list[str] = []  # that were marked. The outermost counts
         self._scopes: list[str] = []
         self._reader: str | None = None  # the last module whose weights were read in this scope
-        self._reads_matrix = False
+        self._reads_matrix = False  # so a product with an unknown operand has a copy, or makes a gradient
         self._node: int | None = None
         # Nodes with numbers below each bound were made in that scope and place.
         self._bounds, self._origins = [internals.next_node_number()], [("", ROOT)]
@@ -48,7 +48,9 @@ class Whereabouts:
             return Place(phase)
         scope, shares = self._scope(node)
         if readers := self._owners.shares(work, scope, are_weights):
-            shares, self._reader, self._reads_matrix = readers, readers[-1][0], has_matrix and not work.is_lookup
+            had_matrix = self._reads_matrix and self._reader == readers[-1][0]  # and now its bias
+            self._reads_matrix = (has_matrix or had_matrix) and not work.is_lookup
+            shares, self._reader = readers, readers[-1][0]
         elif self._reader is not None:
             path = self._reader if work.is_projection and self._reads_matrix else self._reader.rpartition(".")[0]
             shares = ((path if is_within(path, scope) else scope, 1.0),)

@@ -41,7 +41,7 @@ class CpuBackend(NativeBackend):
     def run(self, ops: "ctypes.Array[ctypes.c_void_p]") -> None:
         if (watcher := marks.watcher) is None:
             return self._run(ops)
-        for address in ops:  # one at a time, so that each is timed
+        for address in filter(None, ops):  # one at a time, so that each is timed
             alone = (ctypes.c_void_p * 1)(address)
             with watcher.launch(args_at(address)):
                 self._run(alone)
