@@ -1,11 +1,18 @@
 """Runs of transformers' Trainer and of zoo's, on rows that differ in length and in their number of labels."""
 
+import gc
+from unittest import mock
+
 import torch
 import transformers
 
 import zoo
 from tests.models import VOCAB
 from tests.training.runs import assert_trains_fused, steady
+
+# Each would cost seconds: accelerate imports DeepSpeed to see whether a model is its, and each run collects garbage.
+mock.patch("accelerate.utils.other.is_deepspeed_available", bool).start()
+gc.freeze()
 
 # 22 rows are 11 batches on one rank and 6 on two, so the last accumulation window of an epoch is short.
 USUAL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_train_epochs": 2}

@@ -12,6 +12,7 @@ from tests.training.runs import lora, steady
 from zoo.errors import InputError, UnsupportedError
 
 SAVED = EVALUATED | {"save_strategy": "steps", "save_steps": 1, "include_num_input_tokens_seen": "all"}
+MORE_LAYOUTS = [("tp_size", 2), ("sp_size", 2), ("tp_size", 4), ("pp_size", 4)]
 # What transformers' guide to DeepSpeed has users write.
 AUTO = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto") | {
     "gradient_clipping": "auto",
@@ -58,18 +59,17 @@ def test_it_resumes_on_another_number_of_ranks(ranks, tmp_path):
 
 @pytest.mark.parametrize(
     "name, world",
-    [("tp_size", 2), ("pp_size", 2), pytest.param("sp_size", 2, marks=pytest.mark.slow)]
-    + [pytest.param(name, 4, marks=pytest.mark.slow) for name in ("tp_size", "pp_size")],
+    [("pp_size", 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_LAYOUTS)],
 )
 def test_ranks_that_share_a_batch_count_as_one(name, world, ranks, tmp_path):
-    options = SAVED | {"save_steps": 3, "num_train_epochs": 2 if world == 4 else 1.3}
+    options = SAVED | {"save_steps": (middle := 2 if world == 2 else 3), "max_steps": 4}
 
     def work(make, *config, resume=None):
         trainer = make(tmp_path / make.__name__, *config, **options)
         return [run(trainer, resume), trainer.state.total_flos]
 
     expected = work(plain) if world == 2 else ranks(2).run(work, plain)[0]
-    config, resume = stage(1, zoo={name: 2}), tmp_path / "fused/checkpoint-3"
+    config, resume = stage(1, zoo={name: 2}), tmp_path / f"fused/checkpoint-{middle}"
     for whole, resumed in ranks(world).run(lambda: (work(fused, config), work(fused, config, resume=resume))):
         assert_same(whole, expected)
         assert_same(resumed, expected)
@@ -93,11 +93,12 @@ def test_more_uses_on_ranks(ranks, tmp_path):
 
     def work():
         for number, (config, make, options) in enumerate(cases):
-            results = []
-            for folder, build in (("plain", plain), ("zoo", lambda folder, **more: fused(folder, config, **more))):
-                trainer = build(tmp_path / f"{folder}{number}", model=make(), **options)
-                results.append([trainer.evaluate()["eval_loss"], run(trainer), trainer.evaluate()["eval_loss"]])
-            assert_same(*results[::-1])
+            # transformers' Trainer does not wrap a model in DDP once it has evaluated it.
+            before = plain(tmp_path, make(), **options).evaluate()
+            theirs = plain(tmp_path / f"plain{number}", make(), **options)
+            expected = [before["eval_loss"], run(theirs), theirs.evaluate()["eval_loss"]]
+            ours = fused(tmp_path / f"zoo{number}", config, make(), **options)
+            assert_same([ours.evaluate()["eval_loss"], run(ours), ours.evaluate()["eval_loss"]], expected)
 
     ranks(2).run(work)
 

@@ -13,7 +13,7 @@ import zoo
 from tests.models import VOCAB, tiny
 from tests.trainer.runs import EVALUATED, assert_same, build, collate, fused, history, plain, rows, run, score, stage
 from tests.training.runs import assert_trains_fused, lora, steady
-from zoo.errors import InputError
+from zoo.errors import InputError, ZooWarning
 from zoo.ops.training import LazyLogits
 from zoo.training.adamw import FusedAdamW
 
@@ -112,7 +112,8 @@ def test_evaluating_first_and_training_twice(given, tmp_path):
             trainer.train()
 
 
-def test_early_stopping_keeps_and_loads_the_best(tmp_path):
+@pytest.mark.parametrize("only_model", [False, pytest.param(True, marks=slow)])
+def test_early_stopping_keeps_and_loads_the_best(only_model, tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
     options |= {"load_best_model_at_end": True, "save_total_limit": 2, "metric_for_best_model": "score"}
     trainers = []
@@ -120,7 +121,7 @@ def test_early_stopping_keeps_and_loads_the_best(tmp_path):
         scores = iter([1, 3, 2, 2, 9, 9])
         given = {"compute_metrics": lambda _, scores=scores: {"score": next(scores)}}
         given["callbacks"] = [transformers.EarlyStoppingCallback(2)]
-        run(trainer := make(tmp_path / make.__name__, given=given, **options))
+        run(trainer := make(tmp_path / make.__name__, given=given, save_only_model=only_model, **options))
         trainers.append(trainer)
     theirs, ours = trainers
     assert sorted(path.name for path in (tmp_path / "fused").iterdir()) == ["checkpoint-2", "checkpoint-4"]
@@ -165,6 +166,12 @@ def test_lora_with_checkpointing_resumes_from_a_small_checkpoint(tmp_path):
     assert "lora_A" in index.read_text() and "base_layer" not in index.read_text()
     loaded = peft.PeftModel.from_pretrained(steady(), tmp_path / "checkpoint-6")
     torch.testing.assert_close(loaded.state_dict(), theirs.model.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_a_frozen_model_is_evaluated_on_its_own_code(tmp_path):
+    with pytest.warns(ZooWarning, match="no trainable"):
+        found = fused(tmp_path, model=steady().requires_grad_(False)).evaluate()
+    assert found["eval_loss"] == plain(tmp_path).evaluate()["eval_loss"]
 
 
 def test_dropout_repeats_after_a_resume(tmp_path):

@@ -19,7 +19,7 @@ REFUSED = {
 }
 REFUSED_ON_RANKS = {
     "auto_find_batch_size": "One rank might start over alone. Set per_device_train_batch_size; `zoo plan` helps.",
-    "enable_jit_checkpoint": "All ranks must save at one step, and a signal does not reach them at once. Use save_steps.",
+    "enable_jit_checkpoint": "A signal might reach the ranks at different steps. Use save_steps.",
 }
 # These tune DDP and change no result. Each has its default here.
 HINTS = {"ddp_bucket_cap_mb": None, "ddp_static_graph": None, "ddp_timeout": 1800}

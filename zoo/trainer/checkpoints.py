@@ -1,6 +1,7 @@
 """A Trainer's checkpoint is a Hugging Face folder, with the engine's checkpoint in its subfolder "zoo"."""
 
 import pickle
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,8 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from zoo.checkpoint.layout import files_of
 from zoo.checkpoint.staging import PEFT
 from zoo.errors import CheckpointError, UnsupportedError
-from zoo.parallel import World
-from zoo.training.adamw import FusedAdamW
 from zoo.training.checkpoints.optimizer_state import NOT_SAVED
+from zoo.training.config import Settings
 from zoo.training.engine import Engine
 from zoo.training.groups import NamedGroups
 
@@ -22,7 +22,16 @@ VERSION = 1  # of the state that goes with the engine's checkpoint
 
 
 def is_own(folder: str) -> bool:
-    return Path(folder, TAG).is_dir()
+    """transformers' Trainer may have written over it since."""
+    return Path(folder, TAG).is_dir() and not Path(folder, OPTIMIZER_NAME).exists()
+
+
+def clear_stale(folder: str, saves_only_model: bool) -> None:
+    """Of a checkpoint that is being written over: what this save would leave, and a resume take for its state."""
+    for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+        Path(folder, name).unlink(missing_ok=True)
+    if saves_only_model and is_own(folder):
+        shutil.rmtree(Path(folder, TAG))
 
 
 def require_resumable(folder: str) -> None:
@@ -60,40 +69,46 @@ def load(engine: Engine, folder: str, batch_size: int | None) -> None:
 
 
 class PlainState:
-    """The optimizer and the scheduler in a checkpoint of `transformers.Trainer`. Its files are mapped, not read."""
+    """The optimizer and the scheduler in a checkpoint of `transformers.Trainer`."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._optimizer, self._scheduler = self._read(OPTIMIZER_NAME), self._read(SCHEDULER_NAME)
 
-    def load(self, engine: Engine, given: Any, scheduler: Any, is_sharded: bool, world: World) -> None:
-        """Collective. `given` is what `init_training` got as its optimizer."""
-        optimizer, saved = engine.optimizer, self._optimizer["param_groups"]
-        with world.together():
-            found, own = ([len(group["params"]) for group in groups] for groups in (saved, optimizer.param_groups))
-            if found != own:
-                raise self._foreign(f"its optimizer's groups hold {found} weights, and this run's {own}")
-            if unknown := optimizer.defaults.keys() - saved[0].keys() - NOT_SAVED - {"decoupled_weight_decay"}:
-                raise self._foreign(f"its optimizer is of another kind, with no {min(unknown)}")
-        if not is_sharded:
-            optimizer.load_state_dict(self._optimizer)
-        elif isinstance(given, NamedGroups) and isinstance(optimizer, FusedAdamW):
-            for group, named, old in zip(optimizer.param_groups, given.groups, saved, strict=True):
-                group.update({key: value for key, value in old.items() if key not in NOT_SAVED})
-                for name, number in zip(named["params"], old["params"], strict=True):
-                    for key, value in self._optimizer["state"].get(number, {}).items():
-                        engine.set_full_optimizer_state(name, key, value)
-        else:
+    def check(self, made: torch.optim.Optimizer, chosen: Any, settings: Settings, is_sharded: bool) -> None:
+        """`made` is the Trainer's optimizer, and `chosen` what `init_training` is to get in its place."""
+        saved = self._optimizer["param_groups"]
+        found, own = ([len(group["params"]) for group in groups] for groups in (saved, made.param_groups))
+        if found != own:
+            raise self._foreign(f"its optimizer's groups hold {found} weights, and this run's {own}")
+        if unknown := made.defaults.keys() - saved[0].keys() - NOT_SAVED - {"decoupled_weight_decay"}:
+            raise self._foreign(f"its optimizer is of another kind, with no {min(unknown)}")
+        regroups = settings.lr_multipliers or not settings.decay_norms_and_biases
+        if regroups or settings.scheduler or settings.optimizer.kind != "adamw":
+            raise self._foreign("zoo_config changes the optimizer, its groups or the scheduler")
+        if is_sharded and not isinstance(chosen, NamedGroups):
             raise UnsupportedError(
                 f"{self._folder} is from transformers.Trainer, of whose optimizers zoo can shard only the default "
                 'AdamW. Resume with zoo_config={"zero_optimization": {"stage": 0}}; later checkpoints fit any stage.'
             )
+
+    def load(self, engine: Engine, chosen: Any, scheduler: Any) -> None:
+        """Collective."""
         scheduler.load_state_dict(self._scheduler)
+        if not isinstance(chosen, NamedGroups):
+            engine.optimizer.load_state_dict(self._optimizer)
+            return
+        groups = zip(engine.optimizer.param_groups, chosen.groups, self._optimizer["param_groups"], strict=True)
+        for group, named, old in groups:
+            group.update({key: value for key, value in old.items() if key not in NOT_SAVED})
+            for name, number in zip(named["params"], old["params"], strict=True):
+                for key, value in self._optimizer["state"].get(number, {}).items():
+                    engine.set_full_optimizer_state(name, key, torch.as_tensor(value))
 
     def _read(self, name: str) -> Any:
         path = Path(self._folder, name)
         try:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=name == OPTIMIZER_NAME)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise CheckpointError(
                 f"{path} is damaged, or holds more than tensors and numbers. Resume from another checkpoint."

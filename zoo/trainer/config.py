@@ -90,7 +90,8 @@ class TrainerConfig:
             }
         )
         params = self._keys.scheduler.params.given() | {"warmup_num_steps": warmup, "total_num_steps": total_steps}
-        return SchedulerSpec(kind, **params | {"warmup_max_lr": None})  # each group's own rate
+        params.pop("warmup_max_lr", None)  # each group keeps its own rate
+        return SchedulerSpec(kind, **params)
 
     def _given(self, key: str) -> Any:
         """None if it is left out or "auto"."""

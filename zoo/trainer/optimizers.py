@@ -39,7 +39,7 @@ def choose_optimizer(made: Any, model: nn.Module, args: Any, config: TrainerConf
     groups, names = made.param_groups, {parameter: name for name, parameter in model.named_parameters()}
     is_plain = type(made) is torch.optim.AdamW and not made.state
     if not is_plain or any(g["amsgrad"] or g["maximize"] or not names.keys() >= set(g["params"]) for g in groups):
-        return keep_optimizer(made, args, config)
+        return keep_optimizer(made, config)
     taken = {"lr", "weight_decay"} | ({"betas", "eps"} if "adam" in config.settings.optimizer.kind else set())
     named = [
         {key: value for key, value in group.items() if key in taken or key not in made.defaults}
@@ -51,7 +51,7 @@ def choose_optimizer(made: Any, model: nn.Module, args: Any, config: TrainerConf
     return {"optimizer": NamedGroups(named), "lr": float(made.defaults["lr"]), "weight_decay": decay}
 
 
-def keep_optimizer(given: Any, args: Any, config: TrainerConfig) -> dict[str, Any]:
+def keep_optimizer(given: Any, config: TrainerConfig) -> dict[str, Any]:
     if config.has_optimizer:
         raise InputError(f"zoo_config has an optimizer, and the Trainer has a {type(given).__name__}. Give only one.")
     if config.decays_all:

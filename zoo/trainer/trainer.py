@@ -1,7 +1,6 @@
 """The loop stays transformers' own. This class gives it a model, an optimizer and an accelerator on zoo's engine."""
 
-import os
-from collections.abc import Mapping
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,60 +9,21 @@ from typing import Any
 import torch
 import transformers
 from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.utils import is_accelerate_available
 
-from zoo.errors import InputError, UnsupportedError
-from zoo.inference.api import choose_world
-from zoo.parallel.layout import Layout
+from zoo.errors import InputError, UnsupportedError, ZooWarning
 from zoo.trainer import checkpoints, pipeline
-from zoo.trainer.arguments import check_arguments, check_launch
-from zoo.trainer.config import TrainerConfig
-from zoo.trainer.model import OnEngine, widened
-from zoo.trainer.optimizers import check_optim, choose_optimizer, is_sharded, keep_optimizer
-from zoo.training.api import init_training
-from zoo.training.engine import Engine
+from zoo.trainer.model import widened
+from zoo.trainer.setup import TrainerWithEngine
 from zoo.training.fusion.forward import dropping_outputs
 from zoo.training.schedules import build_scheduler
 
 
-class Trainer(transformers.Trainer):
+class Trainer(TrainerWithEngine):
     """A `transformers.Trainer` on zoo's engine. `zoo_config` is a dict or a file in DeepSpeed's schema, whose "auto"
     values come from `args`. All ranks call `train`, `evaluate`, `predict` and `save_model`."""
 
-    model: Any
-    optimizer: Any
-    lr_scheduler: Any
-
-    def __init__(
-        self, *args: Any, zoo_config: Mapping[str, Any] | str | os.PathLike[str] | None = None, **kwargs: Any
-    ) -> None:
-        if not is_accelerate_available():
-            raise UnsupportedError("zoo.Trainer needs accelerate, as transformers.Trainer does: pip install accelerate")
-        _require_private_methods()
-        self.engine: Engine | None = None  # until the first run or evaluation
-        self._source, self._window = zoo_config, list[Any]()
-        self._plain_state: checkpoints.PlainState | None = None
-        super().__init__(*args, **kwargs)
-
-    def create_accelerator_and_postprocess(self) -> None:
-        """The constructor calls this first, before it touches the model."""
-        from zoo.trainer.accelerator import EngineAccelerator  # accelerate is an extra
-
-        args = self.args
-        check_arguments(args)
-        self._world = world = choose_world("cpu" if args.device.type == "cpu" else args.device, None)
-        with world.together():
-            self._config = config = TrainerConfig(self._source, world.size)
-            self._is_sharded = is_sharded(config.settings, world.size)
-        super().create_accelerator_and_postprocess()
-        with world.together():
-            check_launch(args, self.accelerator, world, config.settings.sizes)
-        world.require_same({"the layout": config.settings.sizes})
-        EngineAccelerator.adopt(self.accelerator, Layout.of(world, config.settings.sizes))
-        self.gather_function = partial(
-            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
-        )
-        self._check()
+    _plain_state: checkpoints.PlainState | None = None  # of the run that is being resumed
+    _window: list[Any]  # the micro-batches that wait for a pipeline's step
 
     # ---- transformers' public methods ----
 
@@ -80,7 +40,7 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         step = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
-        if self._config.settings.sizes.pp == 1:
+        if self._sizes.pp == 1:
             return step(inputs)
         self._window.append(dict(inputs))
         if not self.accelerator.sync_gradients:
@@ -90,30 +50,31 @@ class Trainer(transformers.Trainer):
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         def step(batch: Any) -> Any:
-            result = super(Trainer, self).prediction_step(model, batch, *args, **kwargs)
-            return widened(result)
+            return widened(super(Trainer, self).prediction_step(model, batch, *args, **kwargs))
 
-        if self._config.settings.sizes.pp == 1:
+        if self._sizes.pp == 1:
             return step(inputs)
         return pipeline.predict_batch(self.accelerator, dict(inputs), step)
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return super().get_total_train_batch_size(args) // self._config.settings.sizes.per_batch
+        return super().get_total_train_batch_size(args) // self._sizes.per_batch
 
     def floating_point_ops(self, inputs: Any) -> float:
         """This rank's share, as the Trainer adds them up."""
         given = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
-        if self._config.settings.sizes.per_batch * self._config.settings.sizes.ep == 1 or given is None:
+        if self._sizes.per_batch * self._sizes.ep == 1 or given is None or not self._has_engine:
             return super().floating_point_ops(inputs)
-        return self._operations * given.numel() / self._config.settings.sizes.per_batch
+        return self._operations * given.numel() / self._sizes.per_batch
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.engine is None or self.engine.module is not self.model:
+        if self.engine is None or not self._has_engine:
             return super().save_model(output_dir, _internal_call)
         folder = self.args.output_dir if output_dir is None else output_dir
         self.engine.save_pretrained(folder)
         with self._world.together():
             if self.args.should_save:
+                if _internal_call and output_dir is not None:
+                    checkpoints.clear_stale(folder, self.args.save_only_model)
                 tokenizer = getattr(self.data_collator, "tokenizer", None)
                 if (processor := tokenizer if self.processing_class is None else self.processing_class) is not None:
                     processor.save_pretrained(Path(folder).expanduser())
@@ -122,12 +83,17 @@ class Trainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
 
-    # ---- transformers' private methods. `_require_private_methods` checks that it still has each ----
+    # ---- transformers' private methods. Each is in `setup.OVERRIDDEN` ----
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """The engine moves it a block at a time, since the whole may not fit."""
 
-    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> OnEngine:
+    def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
+        """For an evaluation."""
+        if not (self._has_engine or self._sizes.pp > 1 or any(weight.requires_grad for weight in model.parameters())):
+            message = "The model has no trainable weight, so each rank evaluates it whole, on its original code."
+            warnings.warn(message, ZooWarning, stacklevel=4)
+            return super()._wrap_model(model, training)
         self._start()
         return self.model_wrapped
 
@@ -147,7 +113,7 @@ class Trainer(transformers.Trainer):
         checkpoints.include(engine, self.lr_scheduler)
         plain, self._plain_state = self._plain_state, None
         if resume_from_checkpoint is not None and plain:
-            plain.load(engine, self._given_optimizer, self.lr_scheduler, self._is_sharded, self._world)
+            plain.load(engine, self._chosen_optimizer, self.lr_scheduler)
         elif resume_from_checkpoint is not None:
             size = None if self.args.ignore_data_skip else self.get_total_train_batch_size(self.args)
             checkpoints.load(engine, resume_from_checkpoint, size)
@@ -172,13 +138,21 @@ class Trainer(transformers.Trainer):
             checkpoints.require_resumable(folder)
             if checkpoints.is_own(folder):
                 return
-            if self._is_sharded and self.engine and self.engine.module is self.model:
+            if self._is_sharded and self._has_engine:
                 raise UnsupportedError(
                     f"{folder} is from transformers.Trainer, and this model is sharded already. "
                     "Resume before you train or evaluate, or with a new model."
                 )
-            self._plain_state = checkpoints.PlainState(folder)
+            state = checkpoints.PlainState(folder)
+            if self._has_engine:
+                made, chosen = self.optimizer, self._chosen_optimizer
+            else:
+                made, keywords = self._choose_optimizer()
+                chosen = keywords["optimizer"]
+            state.check(made, chosen, self._config.settings, self._is_sharded)
+        with self._world.together():
             super()._load_from_checkpoint(folder, model)
+        self._plain_state = state
 
     def _load_best_model(self) -> None:
         if checkpoints.is_own(folder := self.state.best_model_checkpoint):
@@ -190,67 +164,3 @@ class Trainer(transformers.Trainer):
             )
         else:
             super()._load_best_model()
-
-    # ---- zoo's own ----
-
-    def _check(self) -> None:
-        with self._world.together():
-            self._config.check(self.args)
-            check_optim(self.args, self._config, self._world.size)
-            if self._is_sharded and self.args.save_only_model and self.args.load_best_model_at_end:
-                raise UnsupportedError(
-                    "load_best_model_at_end reads a sharded model from what save_only_model leaves out. Remove one."
-                )
-
-    def _start(self, total_steps: int | None = None) -> Engine:
-        """The engine lasts as long as the model and the optimizer do."""
-        from zoo.trainer.accelerator import EngineOptimizer
-
-        args, config, engine, given = self.args, self._config, self.engine, self.optimizer
-        keywords = config.keywords(args)
-        fixed = keywords["dtype"], keywords["gradient_clipping"]
-        if engine is not None and engine.module is self.model and given is self.accelerator.engine_optimizer:
-            if fixed != self._fixed:
-                raise InputError("max_grad_norm or the precision has changed since the first run. Make a new Trainer.")
-            self.model_wrapped = OnEngine(engine)
-            return engine
-        if config.has_decay_schedule:
-            keywords["total_steps"] = total_steps or self._count_steps()
-        self._operations = super().floating_point_ops({getattr(self.model, "main_input_name", ""): torch.empty(1)})
-        try:
-            with self._world.together():
-                if given is not None or self.optimizer_cls_and_kwargs:
-                    keywords |= keep_optimizer(given or self._make_optimizer(), args, config)
-                else:
-                    keywords |= choose_optimizer(self._make_optimizer(), self.model, args, config)
-            self.engine = init_training(self.model, config.for_engine, device=self._world.device, **keywords)
-        finally:
-            self.optimizer = given
-        self._given_optimizer, self._fixed = keywords["optimizer"], fixed
-        self.optimizer = self.accelerator.engine_optimizer = EngineOptimizer(self.engine)
-        self.model_wrapped = OnEngine(self.engine)
-        return self.engine
-
-    def _make_optimizer(self) -> Any:
-        made = self.create_optimizer()  # an override may return it, or set it, or both
-        return made if self.optimizer is None else self.optimizer
-
-    def _count_steps(self) -> int:
-        if self.train_dataset is None:
-            return 1
-        return self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
-
-
-OVERRIDDEN = (
-    *("_move_model_to_device", "_wrap_model", "_prepare_for_training", "_clip_grad_norm", "_get_grad_norm"),
-    *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
-)
-
-
-def _require_private_methods() -> None:
-    """If transformers renamed one, its loop would pass over the engine without a word."""
-    if missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
-        raise UnsupportedError(
-            f"The Trainer of transformers {transformers.__version__} has no {missing[0]}, which zoo.Trainer builds "
-            "on. Upgrade zoo, or install an earlier transformers."
-        )
