@@ -36,7 +36,7 @@ def group(model):
 def train(args):
     deepspeed.init_distributed()
     model = build_model(seed=deepspeed.comm.get_rank())  # rank 0's weights count
-    engine, optimizer, loader, scheduler = deepspeed.initialize(
+    engine, _, loader, scheduler = deepspeed.initialize(
         args=args, model=model, model_parameters=group(model), training_data=build_data(), collate_fn=collate
     )
     _, state = engine.load_checkpoint(args.resume) if args.resume else (None, None)
@@ -44,7 +44,6 @@ def train(args):
     for epoch in range(state["epoch"] + 1 if state else 0, 2):
         loader.data_sampler.set_epoch(epoch)
         for batch in loader:
-            optimizer.zero_grad() if engine.zero_optimization_stage() >= 2 else None  # which keeps the accumulation
             loss = engine(**{name: value.to(engine.device) for name, value in batch.items()}, use_cache=False).loss
             engine.backward(loss)
             log["boundaries"].append(engine.is_gradient_accumulation_boundary())

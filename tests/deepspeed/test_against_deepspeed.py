@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import product
 from operator import attrgetter
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from tests.training.runs import assert_trains_fused, batches, steady
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
 MODULES = {"deepspeed": "deepspeed", "zoo": "zoo.deepspeed"}
-ZOOS_OWN = ("generate", "save_pretrained", "to", "load_state_dict")  # which DeepSpeed leaves to torch or the model
+ZOOS_OWN = ("generate", "save_pretrained", "to", "load_state_dict", "train_step")  # DeepSpeed's engine defines none
 
 
 @pytest.fixture(scope="module")
@@ -95,8 +96,11 @@ def with_a_habit(library, stage, habit):
     return seen, [name for name, _ in engine.named_parameters()]
 
 
-@pytest.mark.parametrize("habit", ["engine", "model", "optimizer", "boundary", "unscaled"])
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+HABITS = list(product(range(4), ["engine", "model", "optimizer", "boundary", "unscaled"]))
+HABITS.remove((0, "unscaled"))  # there DeepSpeed divides the gradients although it is told not to
+
+
+@pytest.mark.parametrize(("stage", "habit"), HABITS)
 def test_habits_during_accumulation(pool, stage, habit):
     """The first three call that object's zero_grad before each micro-batch."""
     (theirs, _), (ours, _) = (pool.run(with_a_habit, library, stage, habit, timeout=500) for library in MODULES)
@@ -114,7 +118,8 @@ def compare_signatures():
     from zoo.deepspeed import serving
 
     theirs, ours = map(imported, MODULES)
-    methods = [name for name, value in vars(ours.DeepSpeedEngine).items() if inspect.isfunction(value)]
+    added = vars(ours.DeepSpeedEngine) | vars(ours.DeepSpeedEngine.__base__)
+    methods = [name for name, value in added.items() if inspect.isfunction(value)]
     methods = [name for name in methods if name[0] != "_" and name not in ZOOS_OWN]
     paths = ["initialize", "init_inference", "init_distributed", "add_config_arguments", "zero.GatheredParameters"]
     paths += [f"ops.adam.{name}" for name in ours.ops.adam.__all__]

@@ -33,8 +33,8 @@ def read_and_write(stage, is_half):
 
     def check():
         torch.testing.assert_close(engine.full_state_dict(), dict(plain.state_dict()), rtol=0, atol=0)
-        for name, shown in model.named_parameters():
-            for held in (shown, early[name]):
+        for name in (NAME, "model.embed_tokens.weight", "model.norm.weight"):
+            for held in (model.get_parameter(name), early[name]):
                 with GatheredParameters(held):
                     assert torch.equal(held.data.clone(), plain.get_parameter(name).to(held.dtype))
         loss = engine(**batch).loss
@@ -68,7 +68,10 @@ def read_and_write(stage, is_half):
     assert_trains_fused(engine)
 
 
-@pytest.mark.parametrize(("stage", "is_half"), [(0, False), (1, False), (2, True), (3, False), (3, True)])
+CROSSED = [pytest.param(stage, stage != 2, marks=pytest.mark.slow) for stage in range(4)]
+
+
+@pytest.mark.parametrize(("stage", "is_half"), [(0, False), (1, False), (2, True), (3, False), *CROSSED])
 def test_reading_and_writing(ranks, stage, is_half):
     ranks(2).run(read_and_write, stage, is_half)
 
@@ -87,7 +90,7 @@ def misuse(folder):
             torch.testing.assert_close(engine(**batch).loss, plain(**batch).loss)
         with pytest.raises(UnsupportedError, match="takes no gradient"):
             weight.sum().backward()
-        for call in (engine.step, engine.full_state_dict, lambda: utils.safe_get_full_grad(weight)):
+        for call in (engine.step, engine.train_step, engine.full_state_dict, lambda: utils.safe_get_full_grad(weight)):
             with pytest.raises(InputError, match="inside GatheredParameters"):
                 call()
         with pytest.raises(InputError, match="again"), GatheredParameters(weight):

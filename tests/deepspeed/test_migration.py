@@ -44,7 +44,7 @@ def test_each_supported_name_is_listed(engine):
         *(f"get_accelerator().{name}" for name in dir(deepspeed.get_accelerator()) if name[0] != "_"),
     }
     names = {name for _, cell in rows("Engine") for name in cell}
-    added = {*vars(deepspeed.DeepSpeedEngine), *deepspeed.DeepSpeedEngine.__annotations__}
+    added = {*vars(kind := type(engine)), *vars(kind.__base__), *kind.__annotations__}
     assert names >= {name for name in added if name[0] != "_"} - {"adopt"}
     assert [name for name in names if not hasattr(engine, name)] == []
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import zoo.deepspeed as deepspeed
 from tests.convert.samples.deepspeed import make
-from tests.training.runs import batches, steady
+from tests.training.runs import assert_trains_fused, batches, steady
 from zoo.deepspeed.ops.adam import FusedAdam
 from zoo.errors import CheckpointError, InputError, UnsupportedError
 
@@ -98,6 +98,24 @@ def test_what_does_not_fit_changes_nothing(tmp_path):
         torch.testing.assert_close(engine.full_state_dict(), before, rtol=0, atol=0)
     (engine := start()).load_checkpoint(tmp_path, **loose)
     assert torch.equal(engine.weight, saved.weight)
+
+
+def resume_by_name(folder, keys):
+    def losses(engine):
+        return [engine.train_step(batch).loss for batch in batches(2)]
+
+    losses(saved := start(steady(), **keys))
+    saved.save_checkpoint(folder)
+    (engine := start(steady(), **keys)).load_checkpoint(folder, load_module_strict=False)
+    assert losses(engine) == losses(saved) and engine.global_samples == saved.global_samples > 0
+    assert_trains_fused(engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["disk", "tensor"])
+def test_flags_in_other_layouts(ranks, tmp_path, layout):
+    on_disk = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path)}}}
+    ranks(2).run(resume_by_name, tmp_path / "run", on_disk if layout == "disk" else {"zoo": {"tp_size": 2}})
 
 
 def like_the_samples():

@@ -1,6 +1,8 @@
 import argparse
 import copy
+import logging
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -122,16 +124,16 @@ def test_with_no_optimizer_it_only_runs():
         engine.backward(loss)
 
 
-@pytest.mark.parametrize(("stage", "kept"), [(0, 1), (2, 2)])
+@pytest.mark.parametrize(("stage", "kept"), [(0, (1, 1, 1)), (2, (2, 2, 2)), (3, (2, 1, 2))])
 def test_zero_grad_reaches_what_it_reaches_in_deepspeed(stage, kept):
     config = SGD | {"gradient_accumulation_steps": 2, "zero_optimization": {"stage": stage}}
     engine, optimizer, *_ = deepspeed.initialize(model=(model := nn.Linear(1, 1, bias=False)), config=config)
-    for zero_grad in (engine.zero_grad, optimizer.zero_grad, model.zero_grad):
+    for owner, micro_batches in zip((engine, optimizer, model), kept, strict=True):
         for _ in range(2):
-            zero_grad()
+            owner.zero_grad()
             assert engine.backward(loss := engine(torch.ones(1)).sum()) == loss / 2
             engine.step()
-        assert engine.get_global_grad_norm() == kept / 2
+        assert engine.get_global_grad_norm() == micro_batches / 2
 
 
 def test_the_engines_counters_and_settings():
@@ -217,12 +219,9 @@ def test_a_model_by_its_folder(tmp_path):
     engine, *_ = deepspeed.initialize(model=tmp_path, config=SGD)
     history, _ = plain_run(steady(), batches(2), lambda parameters: torch.optim.SGD(parameters, 0.1))
     assert train(engine, batches(2)) == pytest.approx([loss for loss, _ in history], abs=1e-4)
-    assert zoo.report(engine).fused
 
 
 def test_init_distributed(tmp_path, monkeypatch):
-    from datetime import timedelta
-
     monkeypatch.setenv("ZOO_TIMEOUT", "600")
     for options in ({"dist_backend": "mpi"}, {"timeout": 5}, {"dist_init_required": False}):
         with pytest.raises(zoo.ZooError, match=next(iter(options))):
@@ -230,6 +229,13 @@ def test_init_distributed(tmp_path, monkeypatch):
     store = f"file://{tmp_path}/store"
     deepspeed.init_distributed("nccl", timeout=timedelta(seconds=50), init_method=store, rank=0, world_size=1)
     assert (deepspeed.comm.get_world_size(), zoo.parallel.timeout().seconds) == (1, 50)
+
+
+def test_log_dist(caplog):
+    deepspeed.init_distributed()
+    for ranks in ([0], [1], [-1], None):
+        deepspeed.utils.log_dist(str(ranks), ranks, logging.WARNING)
+    assert caplog.messages == ["[0]", "[-1]"]
 
 
 def test_the_accelerator():

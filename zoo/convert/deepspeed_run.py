@@ -26,7 +26,7 @@ class Run:
     weights: Source
     global_step: int
     skipped_steps: int
-    global_samples: int
+    global_samples: int | None
     scheduler: dict[str, Any] | None
     client_state: Any
     # By a parameter's name: what reads its optimizer state, and its group's hyperparameters.
@@ -43,7 +43,7 @@ def open_run(folder: Path, with_optimizer: bool) -> Run:
         state = {key: _plain(value, key) for key, value in model.items() if key not in OWN_KEYS}
         scheduler = _plain(model.get("lr_scheduler"), "lr_scheduler")
         steps, skipped = int(model["global_steps"]), int(model["skipped_steps"])
-        samples = int(model.get("global_samples", 0))
+        samples = int(model["global_samples"]) if "global_samples" in model else None
         run = Run(replace(weights, kind=str(folder)), steps, skipped, samples, scheduler, state)
         if with_optimizer:
             _add_adam(run, folder, model.get("param_shapes"))

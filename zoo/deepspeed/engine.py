@@ -1,7 +1,8 @@
 """zoo's engine, with DeepSpeed's methods and their signatures."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from zoo.deepspeed import data, files, refusals
 from zoo.deepspeed.comm import get_local_rank
+from zoo.deepspeed.getters import EngineWithGetters
 from zoo.deepspeed.parameters import Parameters
 from zoo.deepspeed.restoring import open_saved, restore
 from zoo.deepspeed.zero import GatheredParameters
@@ -18,12 +20,11 @@ from zoo.training.checkpoints import generators
 from zoo.training.engine import Engine, Folder
 from zoo.training.update import StepResult
 
-NO_BATCH_SIZE = "The config gives no batch size. Add train_batch_size or train_micro_batch_size_per_gpu."
 # DeepSpeed's engine is a module that holds the model, so the names that these give start with "module.".
 AS_PARENT = ("named_parameters", "named_buffers", "named_modules", "state_dict")
 
 
-class DeepSpeedEngine(Engine):
+class DeepSpeedEngine(EngineWithGetters):
     """What `initialize` returns. It keeps zoo's own methods, such as `train_step`."""
 
     local_rank: int
@@ -49,7 +50,9 @@ class DeepSpeedEngine(Engine):
         self.local_rank, self.global_rank, self.world_size = get_local_rank(), self._world.rank, self._world.size
         self._trains, self._collate_fn, self._drops_last = trains, collate_fn, drops_last
         self._parameters_of, self.training_dataloader = Parameters(self, self._zero, originals), None
-        vars(self.optimizer)["zero_grad"] = self.zero_grad
+        # DeepSpeed's optimizer of stage 3 does start the accumulation anew.
+        zero_grad = Engine.zero_grad if self.settings.stage == 3 else cls.zero_grad
+        vars(self.optimizer)["zero_grad"] = partial(zero_grad, self)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -108,6 +111,10 @@ class DeepSpeedEngine(Engine):
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self._trains else []
 
+    def train_step(self, *args: Any, **kwargs: Any) -> StepResult:
+        self._parameters_of.require_closed("train_step()")
+        return super().train_step(*args, **kwargs)
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         self._parameters_of.require_unedited()
         return super().generate(*args, **kwargs)
@@ -141,53 +148,6 @@ class DeepSpeedEngine(Engine):
             pin_memory=pin_memory and self.device.type == "cuda",
             drop_last=self._drops_last,
         )
-
-    # ---- Counters and settings ----
-
-    @property
-    def global_steps(self) -> int:
-        return self.global_step
-
-    @global_steps.setter
-    def global_steps(self, count: int) -> None:
-        self._count_steps(count, self.skipped_steps)
-
-    @property
-    def micro_steps(self) -> int:
-        return self.global_step * self.settings.accumulation + self._micro_steps
-
-    @property
-    def dp_world_size(self) -> int:
-        return self.dp_size
-
-    def train_batch_size(self) -> int:
-        return self.train_micro_batch_size_per_gpu() * self.settings.accumulation * self.dp_size
-
-    def train_micro_batch_size_per_gpu(self) -> int:
-        if self.settings.micro_batch_size is None:
-            raise InputError(NO_BATCH_SIZE)
-        return self.settings.micro_batch_size
-
-    def gradient_accumulation_steps(self) -> int:
-        return self.settings.accumulation
-
-    def gradient_clipping(self) -> float:
-        return self.settings.clipping
-
-    def steps_per_print(self) -> int | None:
-        return self.settings.steps_per_print
-
-    def zero_optimization(self) -> bool:
-        return self.settings.stage > 0
-
-    def zero_optimization_stage(self) -> int:
-        return self.settings.stage
-
-    def fp16_enabled(self) -> bool:
-        return self.dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self.dtype == torch.bfloat16
 
     # ---- Saving and loading ----
 
@@ -244,7 +204,7 @@ class DeepSpeedEngine(Engine):
         self._start_over()
         if not load_module_only:
             self._count_steps(saved.global_step, saved.skipped_steps)
-            self.global_samples = saved.global_samples
+            self._watch.resume(self, {} if saved.global_samples is None else {"global_samples": saved.global_samples})
         return str(path), saved.client_state
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
@@ -282,6 +242,8 @@ class DeepSpeedEngine(Engine):
         self._kept = ()
         super()._start_over()
 
-    def _masters(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _masters(self) -> Iterator[None]:
         self._parameters_of.require_closed("Saving, loading or a step")
-        return super()._masters()
+        with super()._masters():
+            yield

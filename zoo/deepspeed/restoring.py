@@ -47,7 +47,7 @@ def open_saved(path: Path, engine: Engine, zero: Replicas, with_optimizer: bool)
     counters, ranks = decode(reader.index["counters"], reader.whole), reader.dp_ranks
     state = reader.own(ranks.index(engine.dp_rank) if max(ranks) + 1 == engine.dp_size else 0)["state"]
     scheduler = decode(small.get("scheduler"), reader.whole)
-    counts = counters["global_step"], counters["skipped_steps"], counters.get("global_samples", 0)
+    counts = counters["global_step"], counters["skipped_steps"], counters.get("global_samples")
     run = Run(weights, *counts, scheduler, {} if state is None else state)
     if with_optimizer:
         if optimizer["kind"] != (kind := kind_of(engine.optimizer)):

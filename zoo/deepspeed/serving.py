@@ -40,7 +40,7 @@ _REFUSED = {
         moe.ep_group moe.ep_mp_group""",
 }
 REFUSED = {key: advice for advice, keys in _REFUSED.items() for key in keys.split()}
-_ASKS_NOTHING = (None, "", {}, {"enabled": False}, {"stage": 0})
+_ASKS_NOTHING: tuple[Any, ...] = (None, "", {}, {"enabled": False}, {"stage": 0})
 _DTYPES = {"half": "float16", "float": "float32", "bfloat": "bfloat16"}
 
 

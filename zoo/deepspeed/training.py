@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from zoo.deepspeed import refusals
 from zoo.deepspeed.comm import DEFAULT_PORT, get_local_rank, init_distributed
 from zoo.deepspeed.data import require_indexed
-from zoo.deepspeed.engine import NO_BATCH_SIZE, DeepSpeedEngine
+from zoo.deepspeed.engine import DeepSpeedEngine
+from zoo.deepspeed.getters import NO_BATCH_SIZE
 from zoo.errors import ArgumentError, InputError, UnsupportedError
 from zoo.inference.api import choose_world
 from zoo.training.api import init_training
