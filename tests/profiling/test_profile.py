@@ -145,7 +145,8 @@ def test_the_table_merges_numbered_modules_or_shows_the_slowest():
     model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(Slow()), nn.Linear(4, 4))
     with zoo.profile(model, trace=False) as found:
         model(torch.ones(2, 4))
-    assert "\n  3 x " in found.table() and "\n    1 x " in found.table() and "1 x" not in found.table(depth=1)
+    assert "\n  * (3 summed) " in found.table() and "\n    * (1 summed) " in found.table()
+    assert "1 summed" not in found.table(depth=1)
     assert "\n  2 " in found.table(top=3) and found.table(top=3).index("\n  1 ") < found.table(top=3).index("\n  0 ")
     assert "\n  0 " not in found.table(top=1) and "allocated" not in found.table(detailed=False)
     with pytest.raises(InputError, match="depth is -1"):

@@ -26,7 +26,7 @@ class Subject:
         if not self.parts:
             raise ArgumentError(
                 f"profile() takes a model, a diffusers pipeline or an engine, not {type(given).__name__}. "
-                "Pass what init_inference or init_training returned, or any torch.nn.Module."
+                "Pass what init_inference or init_training returned, a zoo.Trainer's engine, or any torch.nn.Module."
             )
         self.paths: dict[nn.Module, str] = {}  # a module that is there twice goes by its first
         for prefix, part in self.parts.items():

@@ -60,6 +60,10 @@ def duration(seconds: float) -> str:
     return "-" if not seconds else f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms"
 
 
+def percent(share: float) -> str:
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
 def _shown(name: str) -> str:
     """A name is the user's. It must not move the cursor or start a line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
@@ -76,11 +80,11 @@ def _totals(found: Summary, best: Rates | None) -> Iterator[Section]:
     else:
         yield Section(
             f"{amount(flops, 'FLOP')} in {duration(seconds)}: {amount(flops / seconds, 'FLOP/s')}, "
-            f"{flops / seconds / best.flops:.0%} of the {amount(best.flops, 'FLOP/s')} measured in {dtype}"
+            f"{percent(flops / seconds / best.flops)} of the {amount(best.flops, 'FLOP/s')} measured in {dtype}"
         )
         yield Section(
             f"{amount(found.bytes_read, 'B')} of operands read: {amount(found.bytes_read / seconds, 'B/s')}, "
-            f"{found.bytes_read / seconds / best.bytes:.0%} of the {amount(best.bytes, 'B/s')} measured"
+            f"{percent(found.bytes_read / seconds / best.bytes)} of the {amount(best.bytes, 'B/s')} measured"
         )
     for name, calls in found.uncounted.items():
         yield Section(f"The FLOPs of {_shown(name)} are not counted ({calls} calls).")
@@ -89,7 +93,7 @@ def _totals(found: Summary, best: Rates | None) -> Iterator[Section]:
 def _phases(found: Summary) -> Section:
     total = sum(cost.seconds for cost in found.phases.values()) or 1.0
     shares = {name: cost.seconds / total for name, cost in found.phases.items()}
-    rows = ((name, duration(x.seconds), f"{shares[name]:.0%}", amount(x.flops)) for name, x in found.phases.items())
+    rows = ((name, duration(x.seconds), percent(shares[name]), amount(x.flops)) for name, x in found.phases.items())
     return Section("Phases", ("phase", "time", "share", "FLOPs"), tuple(rows), tuple(shares.values()))
 
 
@@ -115,7 +119,7 @@ def _modules(found: Summary, depth: int | None, top: int | None) -> Section:
 
     def row(key: str, level: int) -> tuple[str, ...]:
         name, cost = key.rpartition(".")[2] if key else found.name, costs[key]
-        name = f"{len(merged[key])} x" if name == "*" and not top else name
+        name = f"* ({len(merged[key])} summed)" if name == "*" and not top else name
         times = duration(cost.forward_seconds), duration(cost.backward_seconds)
         sizes = amount(cost.allocated_bytes, "B"), amount(cost.kept_bytes, "B")
         return INDENT * level + _shown(name), amount(cost.parameters), amount(cost.flops), *times, *sizes
