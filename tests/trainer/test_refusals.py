@@ -77,6 +77,11 @@ def test_the_constructor_refuses(config, options, error, words, tmp_path):
         fused(tmp_path, config, **options)
 
 
+def test_a_name_is_no_model(tmp_path):
+    with pytest.raises(ArgumentError, match="from_pretrained"):
+        fused(tmp_path, model="gpt2")
+
+
 def test_a_config_may_only_repeat_an_argument(tmp_path):
     args = arguments(tmp_path)
     same = {"train_batch_size": 24, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}
@@ -130,6 +135,8 @@ def test_a_release_of_transformers_without_a_hook_is_refused(tmp_path, monkeypat
 def test_checkpoints_that_cannot_be_resumed(tmp_path):
     plain(tmp_path, optim="sgd", save_strategy="steps", max_steps=1, warmup_steps=0).train()
     folder = tmp_path / "checkpoint-1"
+    with pytest.raises(CheckpointError, match="no such name"):
+        fused(tmp_path, model=steady("gpt2")).train(True)
     for damage, words in [
         (lambda: None, "of another kind"),
         (lambda: torch.save(Path(), folder / "optimizer.pt"), "more than tensors"),

@@ -90,6 +90,7 @@ def with_own_optimizers(make, folder, **options):
     return make(folder, model=model, given=given, **options)
 
 
+@slow
 def test_own_optimizers_train_and_resume(tmp_path):
     expected = run(with_own_optimizers(plain, tmp_path))
     assert_same(run(with_own_optimizers(fused, tmp_path, save_strategy="steps", save_steps=5)), expected)
@@ -152,6 +153,7 @@ def test_callbacks_come_in_the_same_order_and_an_interrupted_step_is_dropped(tmp
     assert seen[1][1] == seen[0][1]
 
 
+@slow
 def test_lora_with_checkpointing_resumes_from_a_small_checkpoint(tmp_path):
     import peft
 
@@ -231,12 +233,13 @@ def test_the_configs_schedules_and_multipliers_act_as_in_the_engine(tmp_path):
 
 @slow
 @pytest.mark.parametrize("device", ["cpu", "nvme"])
-def test_offload_resumes_from_either_trainer(device, tmp_path):
+def test_offload_resumes_from_either_trainer(device, tmp_path_factory):
     config = stage(3)
     config["zero_optimization"]["offload_optimizer"] = {"device": device}
-    config["zoo"] = {"offload_folder": str(tmp_path)}
+    config["zoo"] = {"offload_folder": str(tmp_path_factory.mktemp("offload"))}
     options = {"save_strategy": "steps", "save_steps": 4}
     for make in (steady, lambda: lora(steady())):
+        tmp_path = tmp_path_factory.mktemp("runs")
         expected = run(plain(tmp_path / "plain", make(), **options))
         assert_same(run(fused(tmp_path / "zoo", config, make(), **options)), expected)
         for folder in ("zoo", "plain"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from zoo.checkpoint.files import find_weights
 from zoo.checkpoint.layout import files_of
 from zoo.checkpoint.staging import PEFT
 from zoo.errors import CheckpointError, UnsupportedError
@@ -71,8 +72,14 @@ def load(engine: Engine, folder: str, batch_size: int | None) -> None:
 class PlainState:
     """The optimizer and the scheduler in a checkpoint of `transformers.Trainer`."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, model: torch.nn.Module) -> None:
         self._folder = folder
+        # transformers would only warn, and go on without those weights.
+        if spare := (find_weights(folder, None) or {}).keys() - model.state_dict().keys():
+            raise CheckpointError(
+                f"{folder} holds {min(spare)}, which this model has under no such name. "
+                "Load its weights with from_pretrained, and start a new run."
+            )
         self._optimizer, self._scheduler = self._read(OPTIMIZER_NAME), self._read(SCHEDULER_NAME)
 
     def check(self, made: torch.optim.Optimizer, chosen: Any, settings: Settings, is_sharded: bool) -> None:

@@ -1,5 +1,6 @@
 """What a Trainer's methods get as `model`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ class OnEngine(nn.Module):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self.engine, self.module = engine, engine.module
+        # Label smoothing shifts the labels only for the class names of causal models, and FSDP2 renames the class.
+        for module in filter(compat.is_sharded, engine.module.modules()):
+            vars(module)["_get_name"] = partial(str, compat.class_before_sharding(module).__name__)
 
     def __getattr__(self, name: str) -> Any:
         try:

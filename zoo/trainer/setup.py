@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.utils import is_accelerate_available
 
-from zoo.errors import InputError, UnsupportedError
+from zoo.errors import ArgumentError, InputError, UnsupportedError
 from zoo.inference.api import choose_world
 from zoo.parallel.layout import Layout
 from zoo.trainer.arguments import check_arguments, check_launch
@@ -56,6 +56,10 @@ class TrainerWithEngine(transformers.Trainer):
         from zoo.trainer.accelerator import EngineAccelerator  # accelerate is an extra
 
         args = self.args
+        if not isinstance(self.model, torch.nn.Module | None):
+            raise ArgumentError(
+                f"Trainer takes a loaded model, not a {type(self.model).__name__}. Load it with from_pretrained."
+            )
         check_arguments(args)
         self._world = world = choose_world("cpu" if args.device.type == "cpu" else args.device, None)
         with world.together():

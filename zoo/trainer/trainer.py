@@ -143,7 +143,7 @@ class Trainer(TrainerWithEngine):
                     f"{folder} is from transformers.Trainer, and this model is sharded already. "
                     "Resume before you train or evaluate, or with a new model."
                 )
-            state = checkpoints.PlainState(folder)
+            state = checkpoints.PlainState(folder, self.model)
             if self._has_engine:
                 made, chosen = self.optimizer, self._chosen_optimizer
             else:
