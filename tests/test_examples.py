@@ -50,7 +50,8 @@ def links_of(path):
 
 def blocks_of(page):
     """Each fenced block's language and text."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    text = page.read_text("utf-8").replace("```bash", "```sh")
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def samples_of(page, language):
