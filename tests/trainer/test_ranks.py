@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import zoo
+from tests.models import VOCAB, widen
 from tests.trainer.runs import EVALUATED, arguments, assert_same, fused, plain, rows, run, stage
 from tests.training.runs import lora, steady
 from zoo.errors import InputError, UnsupportedError
@@ -21,6 +22,12 @@ AUTO = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gra
     "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
     "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"},
 }
+
+
+def mixture():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=VOCAB, num_hidden_layers=2, num_local_experts=4, **sizes)
+    return widen(transformers.MixtralForCausalLM(config))
 
 
 def test_each_stage_matches_across_a_resume(ranks, tmp_path):
@@ -88,7 +95,7 @@ def test_more_uses_on_ranks(ranks, tmp_path):
             steady,
             {"label_smoothing_factor": 0.1, "optim": "sgd", "train_sampling_strategy": "group_by_length"},
         ),
-        (stage(2, zoo={"ep_size": 2}), lambda: steady("mixtral"), EVALUATED),
+        (stage(2, zoo={"ep_size": 2}), mixture, EVALUATED),
     ]
 
     def work():
@@ -98,7 +105,9 @@ def test_more_uses_on_ranks(ranks, tmp_path):
             theirs = plain(tmp_path / f"plain{number}", make(), **options)
             expected = [before["eval_loss"], run(theirs), theirs.evaluate()["eval_loss"]]
             ours = fused(tmp_path / f"zoo{number}", config, make(), **options)
-            assert_same([ours.evaluate()["eval_loss"], run(ours), ours.evaluate()["eval_loss"]], expected)
+            with torch.random.fork_rng():  # an evaluation draws a number, and group_by_length would then differ
+                first = ours.evaluate()["eval_loss"]
+            assert_same([first, run(ours), ours.evaluate()["eval_loss"]], expected)
 
     ranks(2).run(work)
 
