@@ -89,7 +89,8 @@ class TrainerConfig:
                 "scheduler.params.total_num_steps": ("the number of steps", total_steps),
             }
         )
-        params = self._keys.scheduler.params.given() | {"warmup_num_steps": warmup, "total_num_steps": total_steps}
+        params = self._keys.scheduler.params.given()
+        params.update(warmup_num_steps=warmup, total_num_steps=total_steps)
         params.pop("warmup_max_lr", None)  # each group keeps its own rate
         return SchedulerSpec(kind, **params)
 
