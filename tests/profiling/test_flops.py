@@ -28,7 +28,8 @@ def measure(subject, call, *args, **kwargs):
 
 
 def flops_by_module(found):
-    return {path: cost.flops for path, cost in found.modules.items()}
+    """Without RoPE's table, whose angles some releases of transformers make by a product, and zoo does not."""
+    return {path: cost.flops for path, cost in found.modules.items() if not path.endswith("rotary_emb")}
 
 
 def by_torch(call, *args, **kwargs):

@@ -6,6 +6,8 @@ import os
 import re
 import secrets
 import tempfile
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +41,14 @@ class Ranges:
             self.close_last()
 
 
-def torch_profiler(device: torch.device) -> torch.profiler.profile:
+@contextlib.contextmanager
+def torch_profiler(device: torch.device) -> Iterator[torch.profiler.profile]:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
-    return torch.profiler.profile(activities=activities)
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings():  # some releases say this even of a first and only cycle
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            profiler = stack.enter_context(torch.profiler.profile(activities=activities))
+        yield profiler
 
 
 def trace_of(profiler: torch.profiler.profile) -> bytes:
