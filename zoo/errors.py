@@ -57,7 +57,7 @@ class GraphError(ZooError, RuntimeError):
 
 
 class ZooWarning(UserWarning):
-    """Results are right, but come by a slower path than was asked for."""
+    """The work goes on, but not as was asked for, such as on a slower path."""
 
 
 # Other libraries' names for zoo's keywords, which a comparison of letters would miss or mistake.

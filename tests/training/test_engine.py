@@ -201,6 +201,16 @@ def test_a_bad_batch_is_named_and_leaves_no_trace():
     assert_same_run(engine_run(engine, [batch]), plain_run(steady(), [batch], sgd))
 
 
+def test_a_step_behind_the_engines_back_warns_until_the_model_is_reverted():
+    engine, batch = zoo.init_training(steady(), optimizer=sgd, verify=False), next(batches(1))
+    engine.train_step(batch)
+    engine(**batch).loss.backward()
+    with pytest.warns(ZooWarning, match=r"engine\.step"):
+        engine.optimizer.step()
+    zoo.revert(engine.module)
+    engine.optimizer.step()
+
+
 def test_calls_out_of_order_are_refused(tmp_path):
     model = steady()
     model.model.norm.requires_grad_(False)

@@ -1,9 +1,12 @@
 """One optimizer step: the global norm, skipping, unscaling, clipping and the schedule."""
 
 import math
+import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +14,20 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from zoo.checkpoint.rows import local
+from zoo.errors import ZooWarning
 from zoo.ops.training import Kernels
 from zoo.parallel.holdings import holdings_of
 from zoo.parallel.layout import Layout
 from zoo.training.adamw import FusedAdamW
 from zoo.training.config import Settings
+from zoo.training.fusion.state import training_of
 from zoo.training.groups import multiplied_rates
 from zoo.training.offload.adamw import DiskAdamW
 from zoo.training.parallel import gradients
 from zoo.training.scaler import LossScaler
 from zoo.training.schedules import DecaySchedule
+
+_stepping: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # by an engine, right now
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,9 @@ class Updater:
     decay: DecaySchedule | None
     done: int = 0  # updates that were not skipped
 
+    def __post_init__(self) -> None:
+        self.optimizer.register_step_pre_hook(partial(_warn_unless_by_engine, weakref.ref(self)))
+
     @torch.no_grad()
     def update(self, scale: float, loss: float, tokens: int, are_untouched: bool = False) -> StepResult:
         """Collective. The gradients are to be multiplied by `scale`, and divided by the loss scale.
@@ -63,15 +73,22 @@ class Updater:
             if self.decay is not None:
                 self.decay.apply(self.optimizer, self.done)
             with multiplied_rates(self.optimizer):
-                if isinstance(self.optimizer, FusedAdamW):
-                    self.optimizer.step(grad_scale=scale)
-                else:
-                    if updated and scale != 1:
-                        torch._foreach_mul_([local(parameter.grad) for parameter in updated], scale)
-                    self.optimizer.step()
+                self._step(updated, scale)
             if self.scheduler is not None:
                 self.scheduler.step()
         return StepResult(loss, norm, lr, skipped, tokens)
+
+    def _step(self, parameters: list[Any], scale: float) -> None:
+        _stepping.add(self.optimizer)
+        try:
+            if isinstance(self.optimizer, FusedAdamW):
+                self.optimizer.step(grad_scale=scale)
+            else:
+                if parameters and scale != 1:
+                    torch._foreach_mul_([local(parameter.grad) for parameter in parameters], scale)
+                self.optimizer.step()
+        finally:
+            _stepping.discard(self.optimizer)
 
     def _squares(self, parameters: Iterable[Any], are_untouched: bool) -> float:
         """This rank's part of the sum of squares, in which a number that several ranks hold counts once."""
@@ -88,3 +105,12 @@ class Updater:
         else:
             sums = [self.kernels(device).squares(rows) for (device, _), rows in kinds.items()]
         return sum(float(parts.cpu().double().sum()) / copies for parts, (_, copies) in zip(sums, kinds, strict=True))
+
+
+def _warn_unless_by_engine(updater: Callable[[], Updater | None], optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if optimizer not in _stepping and (alive := updater()) and training_of(alive.model):
+        message = (
+            "optimizer.step() skips the engine's clipping and schedule, and ranks may not have averaged their "
+            "gradients. Call engine.backward(loss) and engine.step() in place of loss.backward() and optimizer.step()."
+        )
+        warnings.warn(message, ZooWarning, stacklevel=3)
