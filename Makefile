@@ -10,7 +10,7 @@ SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX)
 # Tests start many interpreters, and each would compile zoo anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-peers bench-models bench-parallel bench-training bench-limits bench-diffusion notebooks
+.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-peers bench-models bench-parallel bench-training bench-limits bench-overhead bench-diffusion notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
@@ -99,6 +99,11 @@ bench-training: .venv/.extra-bench
 bench-limits: .venv/.zoo
 	$(BIN)/python benchmarks/disk_offload.py .
 	$(BIN)/python benchmarks/planning.py
+
+bench-overhead: .venv/.extra-dev
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.overhead --ranks 2 --rounds 60
 
 bench-diffusion: .venv/.extra-diffusers
 	$(BIN)/python benchmarks/diffusion.py
