@@ -1,9 +1,0 @@
-"""What keeps the clients of W&B and Comet from reaching for any host. `transformers.Trainer` imports Comet's too."""
-
-SWITCHES = {
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",  # and with it the telemetry
-    "COMET_START_ONLINE": "0",
-    "COMET_ERROR_TRACKING_ENABLE": "false",
-    "COMET_AUTO_LOG_ENV_DETAILS": "false",  # gathering them asks cloud metadata servers
-}
