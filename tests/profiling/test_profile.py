@@ -2,6 +2,7 @@ import errno
 import gc
 import gzip
 import json
+import os
 import pickle
 import threading
 import time
@@ -21,8 +22,9 @@ from tests import diffusion
 from tests.models import assert_fell_back, assert_fused, pair, prompt
 from tests.training.runs import batches, steady
 from zoo.errors import ArgumentError, InputError, UnsupportedError
-from zoo.observe import marks, memory
+from zoo.observe import clock, marks, memory
 from zoo.profiling import trace
+from zoo.profiling.ledger import Ledger, Place
 
 NAME = '<img src=x onerror="f()">[bold]&amp;\\\n\x1b[2J[/x]'
 
@@ -253,3 +255,46 @@ def test_ranges_go_to_nvtx_on_a_gpu(monkeypatch):
     ranges = trace.Ranges(torch.device("cuda", 0))
     ranges.open("forward"), ranges.open("zoo::qkv"), ranges.close()
     assert calls == ["forward", "zoo::qkv", "end", "end"]
+
+
+def test_a_side_stream_that_runs_ahead_adds_no_time(monkeypatch):
+    ledger, moments = Ledger(torch.device("cuda", 0)), iter([0.0, 5.0, 1.0, 7.0])
+    monkeypatch.setattr(clock, "now", lambda device: next(moments))
+    monkeypatch.setattr(clock, "seconds_between", lambda start, end: max(0.0, end - start))
+    for name in ("forward", "other", "backward", "other"):
+        ledger.move(Place(name))
+    assert {place.phase: time for place, time in ledger.seconds().items()} == {"forward": 5, "other": 0, "backward": 2}
+
+
+def test_a_users_capture_is_left_alone(monkeypatch):
+    model, is_capturing = nn.Linear(4, 4), False
+    monkeypatch.setattr("zoo.profiling.watching.is_capturing", lambda device: is_capturing)
+    with zoo.profile(model, trace=False) as found:
+        model(torch.ones(2, 4))
+        is_capturing = True
+        model(torch.ones(2, 4))
+    assert found.flops == 64
+
+
+def test_an_error_under_loss_fn_in_the_profiled_step_is_the_one_raised():
+    engine = zoo.init_training(steady(), {"flops_profiler": {"enabled": True, "profile_step": 0}})
+    with pytest.raises(ArgumentError, match="attention_masks"):
+        engine.train_step(next(batches(1)), lambda model, batch: model(**batch, attention_masks=1).loss)
+    assert (marks.watcher, marks.listeners, torch._C._len_torch_dispatch_stack()) == (None, [], 0)
+
+
+def test_a_forked_data_loader_takes_no_moment(monkeypatch):
+    """On a GPU that would be a CUDA call, which a forked process may not make."""
+    move, parent = Ledger.move, os.getpid()
+
+    def move_in_parent(self, place):
+        assert os.getpid() == parent
+        move(self, place)
+
+    monkeypatch.setattr(Ledger, "move", move_in_parent)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    loader = torch.utils.data.DataLoader([torch.ones(2, 2)], collate_fn=lambda rows: rows[0] @ rows[0], **options)
+    with zoo.profile(model := nn.Linear(2, 2), trace=False) as found:
+        for batch in loader:
+            model(batch)
+    assert found.flops == 16

@@ -53,8 +53,10 @@ class Ledger:
             self.bytes_read += work.bytes_read
 
     def seconds(self) -> dict[Place, float]:
-        """From the first move to the last."""
+        """From the first move to the last. A GPU may come to one early, on a side stream such as ZeRO's."""
         totals: dict[Place, float] = {}
-        for (place, start), (_, end) in itertools.pairwise(self._moves):
-            totals[place] = totals.get(place, 0.0) + clock.seconds_between(start, end)
+        reached = 0.0
+        for (place, _), (_, end) in itertools.pairwise(self._moves):
+            before, reached = reached, max(reached, clock.seconds_between(self._moves[0][1], end))
+            totals[place] = totals.get(place, 0.0) + (reached - before)
         return totals

@@ -1,5 +1,6 @@
 """Watches modules, torch's operators and the native ops while a profile is on, and changes none of them."""
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zoo.compat import profiling as internals
+from zoo.compat.settings import is_capturing
 from zoo.observe import marks
 from zoo.observe.collectives import through_shared_memory
 from zoo.ops.abi import OP_NAMES, abi
@@ -47,7 +49,7 @@ class Watch(internals.LookingMode):
         self._where, self._ranges = Whereabouts(self._owners), Ranges(subject.device)
         self._optimizers, self._operators = list(subject.optimizers), dict[Any, _Operator]()
         self._calls: list[nn.Module] = []
-        self._backward_pass, self._is_launching = -1, False
+        self._backward_pass, self._is_launching, self._process = -1, False, os.getpid()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -64,6 +66,7 @@ class Watch(internals.LookingMode):
             stack.callback(marks.listeners.remove, self)
             stack.callback(setattr, marks, "watcher", None)
             stack.callback(self._ranges.close)
+            stack.callback(self._where.phases.clear)  # an error may end the profile inside of one
             self._take_stock()
             stack.callback(self._take_stock)
             with self:
@@ -221,11 +224,12 @@ class Watch(internals.LookingMode):
 
     def _is_mine(self) -> bool:
         """A GPU's backward pass runs in a thread of torch's, while the caller's waits."""
-        if self.ledger.is_stopped:
+        if self.ledger.is_stopped or os.getpid() != self._process:  # a forked data loader may not touch CUDA
             return False
-        return threading.get_ident() == self.thread or (
-            self.subject.device.type == "cuda" and internals.running_backward_pass() != -1
-        )
+        device = self.subject.device
+        is_ours = threading.get_ident() == self.thread
+        is_ours = is_ours or (device.type == "cuda" and internals.running_backward_pass() != -1)
+        return is_ours and not is_capturing(device)  # an event in a graph has no time
 
 
 @dataclass(frozen=True)

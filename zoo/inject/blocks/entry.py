@@ -25,7 +25,7 @@ def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any,
     wants_graphs = _wants_graphs(fusion, entry)
     if wants_graphs and PACKING in kwargs:
         kwargs[PACKING] = graph_rows(kwargs[PACKING], by_name(original, args, kwargs)["attention_mask"])
-    elif wants_graphs and not (marks.watcher or compat.intercepting_mode()):
+    elif wants_graphs and not compat.intercepting_mode():
         args, kwargs = without_idle_mask(original, args, kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,9 @@ def entry_forward(original: Callable[..., Any], entry: nn.Module, /, *args: Any,
     named = by_name(original, args, kwargs)
     prompt = next((x for x in arguments.tensors if x is named.get(fusion.policy.prompt or "")), None)
     with torch.no_grad():  # nothing here needs a gradient
-        if wants_graphs and (result := recordings.replayed(fusion, entry, function, arguments, prompt)) is not None:
+        if wants_graphs and marks.watcher is not None:  # a graph would hide its ops from a profile
+            all_record(fusion, is_able=False, is_due=False)
+        elif wants_graphs and (result := recordings.replayed(fusion, entry, function, arguments, prompt)) is not None:
             return result
         result = recordings.eagerly(fusion, lambda: function(*args, **kwargs), arguments, prompt)
     drop_if_stale(entry)
