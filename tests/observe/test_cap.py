@@ -88,3 +88,12 @@ def test_a_gpu_gets_torchs_fraction(monkeypatch):
             fail(torch.OutOfMemoryError("full"))
     with pytest.raises(RuntimeError, match=r"^other$"):
         fail(RuntimeError("other"))
+
+
+def test_the_configs_cap_outlasts_generate(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: sizes.append(limits[0]))
+    monkeypatch.setenv(cap.VARIABLE, "2TB")
+    engine = zoo.init_training(steady(), {"zoo": {"memory_limit": "1TB"}})
+    engine.generate(prompt(1, 4), max_new_tokens=2)
+    assert sizes == [10**12]

@@ -45,10 +45,10 @@ def parse_limit(value: object, name: str = "zoo.memory_limit") -> int | float:
 
 
 def apply(device: torch.device, limit: object = None) -> None:
-    """Caps the memory of `device` at `limit`, or else at ZOO_MEMORY_LIMIT, for the rest of the process."""
+    """Caps `device` for the rest of the process: at `limit`, or at ZOO_MEMORY_LIMIT if it has no cap yet."""
     if limit is not None:
         parsed = parse_limit(limit)
-    elif text := os.environ.get(VARIABLE):
+    elif (text := os.environ.get(VARIABLE)) and _named_in_full(device) not in _limits:
         parsed = parse_limit(text, VARIABLE)
     else:
         return

@@ -10,10 +10,16 @@ log = logging.getLogger("zoo")
 
 def show(text: str) -> None:
     """For lines that the user asked for. Where logging is not set up to take them, they are printed."""
-    if log.isEnabledFor(logging.INFO) and log.hasHandlers():
+    if log.isEnabledFor(logging.INFO) and _takes_info(log):
         log.info(text, stacklevel=2)
     elif log.level <= logging.INFO:
         print(text, flush=True)
+
+
+def _takes_info(logger: logging.Logger) -> bool:
+    if any(handler.level <= logging.INFO for handler in logger.handlers):
+        return True
+    return logger.propagate and logger.parent is not None and _takes_info(logger.parent)
 
 
 def _place() -> tuple[int, int]:

@@ -40,7 +40,6 @@ from zoo.training.update import Updater
 from zoo.training.zero import find_units
 
 
-@cap.explained
 def init_training(
     model: Any,
     config: dict[str, Any] | str | os.PathLike[str] | None = None,
