@@ -365,6 +365,12 @@ def test_monitors_take_deepspeeds_keys():
     assert "profile_step cannot be -1" in fault and found.watch.flops_profiler is None
 
 
+@pytest.mark.parametrize("section", [{"api_key": ["hush"]}, {"api_key": "hush\ufffd"}, [{"api_key": "hush"}]])
+def test_a_bad_api_key_is_not_quoted(section):
+    (fault,) = read({"comet": section}).watch.faults
+    assert "api_key" in fault and "hush" not in fault
+
+
 def test_a_name_is_never_garbled(tmp_path):
     text = '{"csv_monitor": {"enabled": true, "job_name": "café"}}'
     (path := tmp_path / "config.json").write_text(text, "utf-16")

@@ -16,9 +16,11 @@ import zoo
 from tests.training.monitors.stored import PREFIX, from_csv, from_tensorboard
 from tests.training.runs import assert_trains_fused, batches, share, steady
 from zoo.observe.logs import log
+from zoo.observe.meter import Meter, Reading, Traffic
 from zoo.parallel import World
 from zoo.training.config import read_settings
 from zoo.training.monitors import channel, monitor
+from zoo.training.monitors.breakdown import Breakdown
 from zoo.training.monitors.client import Client
 from zoo.training.monitors.watch import Watch
 
@@ -130,11 +132,21 @@ def test_a_checkpoint_without_samples_goes_on_at_the_next_steps_size(tmp_path, m
     assert [x for x, _ in from_csv(tmp_path / "job")[LOSS]] == [12, 18]
 
 
-def test_a_line_that_a_kill_cut_short_is_dropped(tmp_path):
+def test_a_line_that_a_kill_cut_short_is_set_aside(tmp_path):
     (tmp_path / "Train_Samples_lr.csv").write_bytes(b"step,lr\r\n6,0.5\r\n12,1e")
     (one := alone(files(tmp_path, "", ["csv_monitor"]))).write_events([(PREFIX + "lr", torch.tensor(0.25), 12)])
     one.close()
     assert from_csv(tmp_path) == {PREFIX + "lr": [(6, 0.5), (12, 0.25)]}
+    assert (tmp_path / "Train_Samples_lr.csv.replaced").read_bytes() == b"12,1e\r\n"
+
+
+def test_a_resume_leaves_a_users_copy_of_a_file_alone(tmp_path):
+    for name in ("lr", "lr_first_try"):
+        (tmp_path / f"Train_Samples_{name}.csv").write_bytes(whole := b"step,lr\r\n6,0.5\r\n12,0.25\r\n")
+    (one := alone(files(tmp_path, "", ["csv_monitor"]))).rewind(6)
+    one.close()
+    assert (tmp_path / "Train_Samples_lr.csv").read_bytes() == b"step,lr\r\n6,0.5\r\n"
+    assert (tmp_path / "Train_Samples_lr_first_try.csv").read_bytes() == whole
 
 
 NAMES = st.lists(st.sampled_from([*'/\\.=+-@;,"\t\r\n\0 aé\ud800', "..", "x" * 300]), min_size=1, max_size=6).map(
@@ -225,6 +237,31 @@ def test_a_client_that_raises_is_reported_once(monkeypatch, caplog, method):
         one.close()
     (record,) = caplog.records
     assert "wandb failed" in record.getMessage() and "no login" in record.getMessage()
+
+
+@pytest.mark.parametrize("source", ["config", "variable", "elsewhere"])
+def test_a_clients_error_does_not_show_the_api_key(monkeypatch, caplog, source):
+    error = RuntimeError("The given API key 'hush' is invalid")
+
+    def refuse(self):
+        raise error
+
+    monkeypatch.setattr(monitor.CometClient, "load", refuse)
+    if source == "variable":
+        monkeypatch.setenv("COMET_API_KEY", "hush")
+    elif source == "elsewhere":
+        error.api_key = "hush"  # as Comet's have it
+    with caplog.at_level(logging.DEBUG, "zoo"):
+        alone({"comet": {"enabled": True, "online": False, "api_key": "hush" if source == "config" else None}}).close()
+    assert "is invalid" in caplog.text and "Traceback" in caplog.text and "hush" not in caplog.text
+
+
+def test_prof_ops_picks_no_collective_whose_name_is_a_part_of_anothers(monkeypatch):
+    names = ("all_reduce", "reduce", "reduce_scatter", "scatter", "send")
+    monkeypatch.setattr(Meter, "take", lambda self: Reading({}, {(name, "gloo"): Traffic(1) for name in names}))
+    section = {"enabled": True, "prof_all": False, "prof_ops": ["reduce_scatter_tensor", "isend"]}
+    figures = Breakdown(read_settings({"comms_logger": section}, {}, 1).watch, torch.device("cpu")).end(1, False)
+    assert {name.rpartition("_")[0] for name in figures} == {"reduce_scatter", "send"}
 
 
 @pytest.mark.parametrize("method", ["load", "open", "write"])

@@ -66,7 +66,9 @@ class Checked:
             sifted = self._sift({name: value}, "")
             _validate(WatchKeys, sifted)
         except ZooError as error:
-            self.faults.append(f"{name} has no effect, as {error}")
+            is_secret = "api_key" in str(error)  # the message quotes the value
+            cause = "api_key must be ASCII text, in a section such as {...}." if is_secret else error
+            self.faults.append(f"{name} has no effect, as {cause}")
             sifted = {}
         self.hints += self._unknown
         self._unknown = []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from zoo.observe import memory
+from zoo.observe.collectives import OPERATORS
 from zoo.observe.logs import log, show
 from zoo.observe.meter import Meter, Reading, Traffic
 from zoo.training.config import WatchSpec
@@ -72,8 +73,9 @@ class Breakdown:
         """Over all transports. DeepSpeed's names for one may be longer, as is all_gather_into_tensor."""
         wanted, chosen = self._spec.comms_logger, dict[str, Traffic]()
         assert wanted is not None
+        asked = {max((name for name in OPERATORS if name in op), key=len, default=op) for op in wanted.prof_ops}
         for (name, _), traffic in reading.collectives.items():
-            if wanted.prof_all or any(name in asked for asked in wanted.prof_ops):
+            if wanted.prof_all or name in asked:
                 chosen[name] = chosen[name] + traffic if name in chosen else traffic
         return chosen
 

@@ -2,8 +2,10 @@
 
 import atexit
 import functools
+import os
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -16,6 +18,7 @@ INTERVAL = 2.0  # seconds between writes: a batch of rows costs less than the ro
 PATIENCE = 120.0  # seconds in one call, after which a client counts as hung
 EXIT_SECONDS = 30.0
 BACKLOG = 100_000  # rows that wait for a hung client; then the oldest go
+KEY_VARIABLES = ("COMET_API_KEY", "WANDB_API_KEY")
 
 Job = Row | Callable[[], None]
 _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
@@ -132,11 +135,16 @@ class Channel:
             fix = f"Install it with `pip install {self._client.package}`"
         else:
             fix = "Mend that for the next run"
+        cause, where = f"{type(error).__name__}: {error}".rstrip("."), "".join(traceback.format_exception(error))
+        # Comet's errors quote the key, wherever it came from.
+        for key in (self._client.api_key, getattr(error, "api_key", None), *map(os.environ.get, KEY_VARIABLES)):
+            if key and isinstance(key, str):
+                cause, where = cause.replace(key, "<API key>"), where.replace(key, "<API key>")
         log.warning(
-            f"The monitor {self.name} failed, and training goes on without it. {type(error).__name__}: "
-            f"{str(error).rstrip('.')}. {fix}, or set {self.name}.enabled to false."
+            f"The monitor {self.name} failed, and training goes on without it. {cause}. "
+            f"{fix}, or set {self.name}.enabled to false."
         )
-        log.debug(f"Where {self.name} failed:", exc_info=error)
+        log.debug(f"Where {self.name} failed:\n{where}")
         self._jobs.clear()
         for done in list(self._awaited):
             done.set()

@@ -18,6 +18,7 @@ class Client:
     """One thread makes all calls of these methods. They may raise, and take any time."""
 
     package: str | None = None  # to install, if `load` cannot import it
+    api_key: str | None = None  # the config's, to be kept out of the log
 
     def load(self) -> None:
         """Imports what it needs, and makes no file or connection yet."""

@@ -62,7 +62,7 @@ class CsvClient(_InFolder):
 
     def rewind(self, samples: int) -> None:
         """The void rows move to a file beside theirs. Those of an earlier run under the same name stay."""
-        for path in self._folder.glob(f"{_stem(PREFIX)}*.csv"):
+        for path in filter(_is_a_tags, self._folder.glob(f"{_stem(PREFIX)}*.csv")):
             first_void = samples + (path.stem != _stem(LOSS))
             lines = _whole_lines(path)
             kept = len(lines)
@@ -70,10 +70,7 @@ class CsvClient(_InFolder):
                 if kept < len(lines) and int(x) > int(lines[kept].partition(b",")[0]):
                     break
                 kept -= 1
-            if kept < len(lines):
-                with open(f"{path}.replaced", "ab") as file:
-                    file.writelines(lines[kept:])
-                os.truncate(path, sum(map(len, lines[:kept])))
+            _set_aside(path, lines, kept)
 
     def _claim(self, tag: str) -> Path:
         path = self._folder / f"{_stem(tag)}.csv"
@@ -100,12 +97,28 @@ def _header(tag: str) -> bytes:
 
 
 def _whole_lines(path: Path) -> list[bytes]:
-    """Also cuts off the half of a line that a kill or a full disk has left."""
+    """Also sets aside a last line with no end: a kill or a full disk may have cut it, or an editor saved it so."""
     lines = path.read_bytes().splitlines(keepends=True)
     if lines and not lines[-1].endswith(b"\n"):
-        lines.pop()
-        os.truncate(path, sum(map(len, lines)))
+        unended = lines.pop()
+        _set_aside(path, [*lines, unended + b"\r\n"], len(lines))
     return lines
+
+
+def _set_aside(path: Path, lines: list[bytes], kept: int) -> None:
+    if kept < len(lines):
+        with open(f"{path}.replaced", "ab") as file:
+            file.writelines(lines[kept:])
+        os.truncate(path, sum(map(len, lines[:kept])))
+
+
+def _is_a_tags(path: Path) -> bool:
+    """Not a copy that the user keeps beside it, whose name no longer ends in its column's."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        column = file.readline().rstrip("\n").partition(",")[2]
+    return path.stem.endswith(f"_{_stem(column)}")
 
 
 class TensorBoardClient(_InFolder):

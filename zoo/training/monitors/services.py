@@ -57,7 +57,7 @@ class CometClient(Client):
     package = "comet-ml"
 
     def __init__(self, section: Comet) -> None:
-        self._section = section
+        self._section, self.api_key = section, section.api_key
         self._sent: dict[str, int] = {}  # the samples at which each tag last was
 
     def load(self) -> None:
