@@ -1,5 +1,6 @@
 """`import zoo` is lazy. Only a new interpreter shows that, so each script checks several things."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -67,7 +68,7 @@ zoo.init_inference
 def test_each_export_is_what_type_checkers_are_told():
     source = Path(zoo.__file__).read_text()
     for name in zoo.__all__:
-        assert f"from {zoo._HOMES.get(name, 'zoo.errors')} import {name}\n" in source
+        assert re.search(rf"from {zoo._HOMES.get(name, 'zoo.errors')} import (\w+, )*{name}\b", source)
         assert getattr(zoo, name).__name__ == name
     assert zoo.deepspeed is sys.modules["zoo.deepspeed"]
 

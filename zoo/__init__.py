@@ -18,6 +18,7 @@ __version__ = "0.1.0"  # a test holds it to pyproject.toml
 
 # Without `deepspeed`, or `from zoo import *` would hide the real one.
 __all__ = [
+    "Seq2SeqTrainer",
     "Trainer",
     "ZooError",
     "init_inference",
@@ -30,6 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Seq2SeqTrainer": "zoo.trainer",
     "Trainer": "zoo.trainer",
     "init_inference": "zoo.inference",
     "init_training": "zoo.training.api",
@@ -78,7 +80,7 @@ if TYPE_CHECKING:
     from zoo.parallel.launch import launch
     from zoo.policies.registry import register_policy
     from zoo.profiling import profile
-    from zoo.trainer import Trainer
+    from zoo.trainer import Seq2SeqTrainer, Trainer
     from zoo.training.api import init_training
 else:  # a type checker that saw this would accept any name
 

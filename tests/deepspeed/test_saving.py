@@ -173,17 +173,18 @@ def export(folder, stage):
     engine.backward(engine(**next(batches(1))).loss)
     engine.step()
     expected = {name: value.bfloat16() for name, value in engine.full_state_dict().items()}
+    if stage < 3 and dist.get_rank():  # as in DeepSpeed, rank 0 needs no other then
+        return
     assert engine.save_16bit_model(folder) is True
     torch.testing.assert_close(torch.load(folder / "pytorch_model.bin"), expected, rtol=0, atol=0)
     engine.save_16bit_model(folder, "trained.bin", exclude_frozen_parameters=True)
     assert expected.keys() - torch.load(folder / "trained.bin").keys() == {"model.norm.weight"}
     with pytest.raises(CheckpointError, match="Could not write"):
         engine.save_16bit_model(folder / "trained.bin")
-    if stage == 3 or dist.get_rank() == 0:
-        engine.save_pretrained(folder / "hf")
-        loaded = hf.AutoModelForCausalLM.from_pretrained(folder / "hf", dtype=torch.bfloat16)
-        assert loaded.config.architectures == ["LlamaForCausalLM"]
-        torch.testing.assert_close(dict(loaded.state_dict()), expected, rtol=0, atol=0)
+    engine.save_pretrained(folder / "hf")
+    loaded = hf.AutoModelForCausalLM.from_pretrained(folder / "hf", dtype=torch.bfloat16)
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    torch.testing.assert_close(dict(loaded.state_dict()), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

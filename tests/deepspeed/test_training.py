@@ -136,6 +136,23 @@ def test_zero_grad_reaches_what_it_reaches_in_deepspeed(stage, kept):
         assert engine.get_global_grad_norm() == micro_batches / 2
 
 
+def test_zero_grad_drops_what_another_engine_left(ranks):
+    """As a GAN's generator leaves gradients in its critic."""
+
+    def work():
+        for stage in range(4):
+            config = SGD | {"zero_optimization": {"stage": stage}}
+            maker, critic = (deepspeed.initialize(model=nn.Linear(1, 1, bias=False), config=config)[0] for _ in "ab")
+            maker.backward(critic(maker(torch.ones(1))).sum())
+            maker.step()
+            critic.zero_grad()
+            critic.backward(critic(torch.ones(1)).sum())
+            critic.step()
+            assert critic.get_global_grad_norm() == 1
+
+    ranks(2).run(work)
+
+
 def test_the_engines_counters_and_settings():
     config = SGD | {"gradient_accumulation_steps": 3, "fp16": {"enabled": True, "loss_scale": 4}, "steps_per_print": 9}
     args = argparse.Namespace(deepspeed_config=config, local_rank=-1)

@@ -91,7 +91,7 @@ class DeepSpeedEngine(EngineWithGetters):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in DeepSpeed, it cannot reach what stages 2 and 3 have accumulated. A step drops its own gradients."""
-        if self.settings.stage < 2:
+        if self.settings.stage < 2 or not self._losses:
             super().zero_grad()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -215,15 +215,14 @@ class DeepSpeedEngine(EngineWithGetters):
     def save_16bit_model(
         self, save_dir: Folder, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        """One file for `torch.load`, with the weights in the compute type."""
+        """One file for `torch.load`, with the weights in the compute type. Rank 0 writes it."""
         self._parameters_of.require_closed("save_16bit_model()")
         files.write_weights(self, self._zero, save_dir, save_filename, exclude_frozen_parameters)
         return True
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """While a rank has whole weights this is the model's own, which scripts call on rank 0 alone."""
-        is_whole = self.settings.stage < 3 and self._layout.mesh is None
-        (self.module.save_pretrained if is_whole else super().save_pretrained)(*args, **kwargs)
+        (self.module.save_pretrained if self._holds_whole_model else super().save_pretrained)(*args, **kwargs)
 
     # ---- Private ----
 

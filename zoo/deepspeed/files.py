@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,10 +54,15 @@ def write_latest(checkpoint: Path, world: World) -> None:
 
 
 def write_weights(engine: Engine, zero: Replicas, folder: Folder, filename: str, only_trained: bool) -> None:
-    """Collective. Only rank 0 keeps what is gathered."""
-    world, masters = zero.layout.world, zero.named_masters()
-    zero.meet()
-    with world.guard(), zero.masters():
+    """Collective only if rank 0 lacks whole weights, as scripts call it there alone otherwise."""
+    world, masters, is_whole = zero.layout.world, zero.named_masters(), engine._holds_whole_model
+    if not is_whole:
+        zero.meet()
+    elif world.rank == 0:
+        world = World(0, 1, 1, world.device)
+    else:
+        return
+    with world.guard(), nullcontext() if is_whole else zero.masters():
         entries = engine.module.state_dict(keep_vars=True)
     state, copies = {}, dict[Tensor, Tensor | None]()  # tied names share a copy
     for name, entry in entries.items():
@@ -65,7 +70,7 @@ def write_weights(engine: Engine, zero: Replicas, folder: Folder, filename: str,
             state[name] = entry.detach().cpu() if isinstance(entry, Tensor) else entry
         elif master.requires_grad or not only_trained:
             if master not in copies:
-                whole = engine.full_parameter(name)
+                whole = entry.detach() if is_whole else engine.full_parameter(name)
                 dtype = engine.dtype if whole.is_floating_point() else whole.dtype
                 copies[master] = whole.to("cpu", dtype) if world.rank == 0 else None
             state[name] = copies[master]

@@ -37,7 +37,8 @@ class EngineOptimizer(AcceleratedOptimizer):
         self.grad_norm.fill_(result.grad_norm)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        self.engine.zero_grad()
+        if self.gradient_state.sync_gradients:  # accelerate's does nothing while gradients accumulate
+            self.engine.zero_grad()
 
 
 class EngineAccelerator(Accelerator):
@@ -66,8 +67,10 @@ class EngineAccelerator(Accelerator):
     def optimizer_step_was_skipped(self) -> bool:
         return self.engine_optimizer.was_skipped
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, **options: Any) -> None:
         """The Trainer has scaled `loss` to its share of the step."""
+        for name in (name for name, value in options.items() if value):
+            raise UnsupportedError(f"zoo.Trainer's backward pass does not take {name}. Add the losses up instead.")
         if self.take_loss:
             return self.take_loss(loss)
         engine = self.engine_optimizer.engine

@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from zoo import compat
 from zoo.ops.training import LazyLogits
+from zoo.parallel import World
 from zoo.training.engine import Engine
 
 
@@ -19,6 +21,14 @@ def widened(tree: Any, keeps_lazy: bool = False) -> Any:
         return tensor.float() if is_half and not (keeps_lazy and isinstance(tensor, LazyLogits)) else tensor
 
     return compat.map_tensors(widen, tree)
+
+
+def share_statistics(model: nn.Module, world: World) -> None:
+    """Collective. Batch norms take rank 0's running statistics, so that an evaluation is of the model that is saved."""
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    with world.guard():
+        for buffer in (buffer for norm in norms for buffer in norm.buffers(recurse=False) if world.size > 1):
+            dist.broadcast(buffer, 0, world.group)
 
 
 class OnEngine(nn.Module):

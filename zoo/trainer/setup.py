@@ -14,6 +14,7 @@ from zoo.inference.api import choose_world
 from zoo.parallel.layout import Layout
 from zoo.trainer.arguments import check_arguments, check_launch
 from zoo.trainer.config import TrainerConfig
+from zoo.trainer.export import require_exportable
 from zoo.trainer.model import OnEngine
 from zoo.trainer.optimizers import check_optim, choose_optimizer, is_sharded, keep_optimizer
 from zoo.training.api import init_training
@@ -21,7 +22,16 @@ from zoo.training.engine import Engine
 
 OVERRIDDEN = (
     *("_move_model_to_device", "_wrap_model", "_prepare_for_training", "_clip_grad_norm", "_get_grad_norm"),
-    *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
+    *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model", "_save"),
+)
+OPTIMIZER_ARGUMENTS = (
+    "optim",
+    "optim_args",
+    "learning_rate",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
 )
 
 
@@ -36,6 +46,7 @@ def _require_private_methods() -> None:
 
 class TrainerWithEngine(transformers.Trainer):
     _fixed: tuple[str, float]  # the compute type and the clipping that the engine was started with
+    _first_arguments: dict[str, Any]
     model: Any
     optimizer: Any
     lr_scheduler: Any
@@ -83,6 +94,7 @@ class TrainerWithEngine(transformers.Trainer):
         with self._world.together():
             self._config.check(self.args)
             check_optim(self.args, self._config, self._world.size)
+            require_exportable(self.model, self._is_sharded and self._config.settings.stage == 3)
             if self._is_sharded and self.args.save_only_model and self.args.load_best_model_at_end:
                 raise UnsupportedError(
                     "load_best_model_at_end reads a sharded model from what save_only_model leaves out. Remove one."
@@ -98,6 +110,10 @@ class TrainerWithEngine(transformers.Trainer):
         if engine and self._has_engine and self.optimizer is self.accelerator.engine_optimizer:
             if fixed != self._fixed:
                 raise InputError("max_grad_norm or the precision has changed since the first run. Make a new Trainer.")
+            # transformers makes its optimizer only when the first run begins.
+            for name in OPTIMIZER_ARGUMENTS if total_steps and not engine.global_step else ():
+                if getattr(self.args, name) != self._first_arguments[name]:
+                    raise InputError(f"{name} has changed since an evaluation made the optimizer. Set it before that.")
             self.model_wrapped = OnEngine(engine)
             return engine
         if config.has_decay_schedule:
@@ -105,8 +121,13 @@ class TrainerWithEngine(transformers.Trainer):
         self._operations = super().floating_point_ops({getattr(self.model, "main_input_name", ""): torch.empty(1)})
         with self._world.together():
             keywords |= self._choose_optimizer()[1]
+            if self._is_sharded and isinstance(keywords["optimizer"], transformers.Adafactor):
+                raise UnsupportedError(
+                    'Adafactor needs whole weights. Pass zoo_config={"zero_optimization": {"stage": 0}}.'
+                )
         self.engine = init_training(self.model, config.for_engine, device=self._world.device, **keywords)
         self._chosen_optimizer, self._fixed = keywords["optimizer"], fixed
+        self._first_arguments = {name: getattr(self.args, name) for name in OPTIMIZER_ARGUMENTS}
         self.optimizer = self.accelerator.engine_optimizer = EngineOptimizer(self.engine)
         self.model_wrapped = OnEngine(self.engine)
         return self.engine

@@ -10,10 +10,14 @@ import torch
 import transformers
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from zoo.errors import InputError, UnsupportedError, ZooWarning
-from zoo.trainer import checkpoints, pipeline
-from zoo.trainer.model import widened
+from zoo import checkpoint
+from zoo.checkpoint.layout import original_classes
+from zoo.errors import DistributedError, InputError, UnsupportedError, ZooWarning
+from zoo.parallel import World
+from zoo.trainer import checkpoints, export, pipeline
+from zoo.trainer.model import share_statistics, widened
 from zoo.trainer.setup import TrainerWithEngine
+from zoo.training.engine import Engine
 from zoo.training.fusion.forward import dropping_outputs
 from zoo.training.schedules import build_scheduler
 
@@ -69,24 +73,50 @@ class Trainer(TrainerWithEngine):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.engine is None or not self._has_engine:
             return super().save_model(output_dir, _internal_call)
-        folder = self.args.output_dir if output_dir is None else output_dir
-        self.engine.save_pretrained(folder)
-        with self._world.together():
-            if self.args.should_save:
-                if _internal_call and output_dir is not None:
-                    checkpoints.clear_stale(folder, self.args.save_only_model)
-                tokenizer = getattr(self.data_collator, "tokenizer", None)
-                if (processor := tokenizer if self.processing_class is None else self.processing_class) is not None:
-                    processor.save_pretrained(Path(folder).expanduser())
-                torch.save(self.args, Path(folder, TRAINING_ARGS_NAME).expanduser())
+        folder = Path(self.args.output_dir if output_dir is None else output_dir).expanduser()
+        is_checkpoint = _internal_call and output_dir is not None
+        if is_checkpoint or not export.has_exact_copy(self.engine):
+            try:
+                self._export(self.engine, folder, self._world)
+            except DistributedError as error:
+                error.add_note(export.ALL_RANKS)
+                raise
+        elif self.args.should_save:  # scripts written for DDP may come here on rank 0 alone
+            self._export(self.engine, folder, World(0, 1, 1, self._world.device))
+        if is_checkpoint:
+            with self._world.together():
+                if self.args.should_save:
+                    checkpoints.clear_stale(str(folder), self.args.save_only_model)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
 
+    def _export(self, engine: Engine, folder: Path, world: World) -> None:
+        """`world` is the job's, or rank 0 alone, which then writes its own copy."""
+        is_alone, is_plain = world is not self._world, not export.needs_transformers(self)
+        if is_plain and is_alone:
+            checkpoint.save_pretrained(self.model, folder, world, engine._stored_dtypes)
+        elif is_plain:
+            engine.save_pretrained(folder)
+        state = None if is_plain or is_alone else engine.full_state_dict()
+        with world.together():
+            if self.args.should_save and is_plain:
+                tokenizer = getattr(self.data_collator, "tokenizer", None)
+                if (processor := tokenizer if self.processing_class is None else self.processing_class) is not None:
+                    processor.save_pretrained(folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+            elif self.args.should_save:
+                with original_classes(self.model):
+                    self._save(str(folder), state_dict=state)
+
     # ---- transformers' private methods. Each is in `setup.OVERRIDDEN` ----
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        """The engine moves it a block at a time, since the whole may not fit."""
+        """The engine moves one that it shards a block at a time, since the whole may not fit. Subclasses also pass
+        other models, such as a teacher."""
+        is_own = self.model is None or model is self.model  # with `model_init` it is None at first
+        if not (is_own and self._is_sharded):
+            super()._move_model_to_device(model, device)
 
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         """For an evaluation."""
@@ -94,7 +124,9 @@ class Trainer(TrainerWithEngine):
             message = "The model has no trainable weight, so each rank evaluates it whole, on its original code."
             warnings.warn(message, ZooWarning, stacklevel=4)
             return super()._wrap_model(model, training)
-        self._start()
+        engine = self._start()
+        if engine._layout.mesh is None and self.args.ddp_broadcast_buffers is None:
+            share_statistics(self.model, self._world)
         return self.model_wrapped
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:

@@ -116,6 +116,8 @@ class Engine(TensorsByName):
             self._start_over()
             self._watch.abandon()
             self._micro_steps, self._awaits_step = place
+        else:  # another engine's backward pass, or the script's own, may have left some
+            self._zero.drop_gradients()
 
     # ---- A whole batch at a time ----
 
@@ -196,6 +198,11 @@ class Engine(TensorsByName):
             return checkpoint.full_state_dict(self.module, self._world)
 
     # ---- Private ----
+
+    @property
+    def _holds_whole_model(self) -> bool:
+        """Whether `module` shows whole weights on every rank. They may be copies in the compute type."""
+        return self.settings.stage < 3 and self._layout.mesh is None
 
     def _split(self, batch: Any) -> list[Batch]:
         if isinstance(batch, list) and batch and all(isinstance(part, Mapping) for part in batch):
