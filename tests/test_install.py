@@ -80,7 +80,7 @@ def use(folder, **environment):
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{core}", "CUDA_VISIBLE_DEVICES": ""} | environment
     python = sys.executable, "-S"  # which leaves out the editable install, and all extras
     result = run(*python, "-c", SCRIPT, cwd=folder, env=environment)
-    location, backend = result.stdout.split()
+    location, backend = result.stdout.splitlines()[-1].split()  # transformers prints that W&B is offline
     assert Path(location).is_relative_to(folder)
     if backend == "cpu":  # an install with kernels is a slow test anyway
         assert "cpu back end" in run(*python, folder / "bin" / "zoo", "doctor", cwd=folder, env=environment).stdout
