@@ -60,6 +60,11 @@ class ZooWarning(UserWarning):
     """The work goes on, but not as was asked for, such as on a slower path."""
 
 
+def too_new(path: object, found: int, known: int) -> str:
+    """What to say of a file that a later zoo wrote."""
+    return f"{path} has format version {found}, and this zoo reads up to version {known}. Upgrade zoo."
+
+
 # Other libraries' names for zoo's keywords, which a comparison of letters would miss or mistake.
 _KNOWN_AS = {
     "learning_rate": "lr",

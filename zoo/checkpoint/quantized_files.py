@@ -19,7 +19,7 @@ from zoo.checkpoint.coded import Coded
 from zoo.checkpoint.files import ENTRIES, find_file, weight_files
 from zoo.checkpoint.staging import DIFFUSERS, Files
 from zoo.checkpoint.stored import Stored, read_headers
-from zoo.errors import LoadError
+from zoo.errors import LoadError, too_new
 from zoo.ops.quantized import WIDTHS, Rows
 from zoo.ops.quantized.codes import count_groups
 from zoo.parallel.split import Span
@@ -112,10 +112,7 @@ def read_quantized(name: str, revision: str | None) -> tuple[str, dict[str, Stor
         if fields["format"] != FORMAT or fields["version"] < 1:
             raise ValueError("it has another format")
         if fields["version"] > VERSION:
-            raise LoadError(
-                f"{path} has format version {fields['version']}, and this zoo reads up to version {VERSION}. "
-                "Upgrade zoo: pip install --upgrade zoo-engine"
-            )
+            raise LoadError(too_new(path, fields["version"], VERSION))
         if fields["scheme"] not in ("int8", "int4"):
             raise ValueError("it has an unknown scheme")
         found = _read_files(name, revision)

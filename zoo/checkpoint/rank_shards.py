@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from zoo.checkpoint.stored import Stored, read_headers
-from zoo.errors import LoadError
+from zoo.errors import LoadError, too_new
 from zoo.parallel.split import Span, Split
 
 FORMAT, VERSION, MANIFEST = "zoo-rank-shards", 1, "zoo_shards.json"
@@ -63,10 +63,7 @@ def read_rank_shards(folder: Path) -> dict[str, Stored]:
         if fields["format"] != FORMAT:
             raise ValueError("it has another format")
         if fields["version"] > VERSION:
-            raise LoadError(
-                f"{path} has format version {fields['version']}, and this zoo reads up to version {VERSION}. "
-                "Upgrade zoo: pip install --upgrade zoo-engine"
-            )
+            raise LoadError(too_new(path, fields["version"], VERSION))
         files = [_read_rank(folder / rank_file(rank, fields["ranks"])) for rank in range(fields["ranks"])]
         stored = dict(files[0])
         for name, entry in fields["splits"].items():

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import CheckpointError
+from zoo.errors import CheckpointError, too_new
 
 FORMAT = "zoo-checkpoint"
 VERSION = 2
@@ -78,10 +78,7 @@ class Manifest:
             if fields["format"] != FORMAT:
                 raise damaged(path, "is not the manifest of a zoo checkpoint")
             if fields["version"] > VERSION:
-                raise CheckpointError(
-                    f"{path} has format version {fields['version']}, and this zoo reads up to version {VERSION}. "
-                    "Upgrade zoo: pip install --upgrade zoo-engine"
-                )
+                raise CheckpointError(too_new(path, fields["version"], VERSION))
             checksum = fields["checksum"]
             if hashlib.sha256(text.replace(checksum.encode(), BLANK.encode(), 1)).hexdigest() != checksum:
                 raise damaged(path, "was altered: it does not match its checksum")

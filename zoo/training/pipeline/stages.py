@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from zoo.compat.lora import base_of
 from zoo.errors import InputError, UnsupportedError
-from zoo.inject.match import Match, join
+from zoo.inject.match import Match, decoders, join
 from zoo.parallel.holdings import Holding
 from zoo.policies.decoder import DecoderPolicy, count_blocks
-from zoo.policies.reader import Reader, base_of
+from zoo.policies.reader import Reader
 from zoo.training.config import Settings
-from zoo.training.parallel.sequence import decoders
 
 
 @dataclass(frozen=True)
