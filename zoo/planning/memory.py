@@ -96,10 +96,11 @@ def peak_memory(shapes: Shapes, part: Part, choice: Choice, job: Job) -> Memory:
     of_tables = size * part.embedding * (tables - (not is_beside)) + FLOAT * unit * (stage > 0)
 
     kept, waiting, working = _activations(shapes, part, choice, job)
+    past_head = kept - _of_head(shapes, part, choice, job)
     moments = [  # gradients, activations, loss
         (at_start, waiting + kept, _loss(shapes, part, choice, job, size)),
-        (at_start + of_head + in_flight, waiting + kept + working, 0),
-        (at_end + of_head + in_flight, waiting + kept / max(1, part.depth) + working, 0),
+        (at_start + of_head + in_flight, waiting + past_head + working, 0),
+        (at_end + of_head + in_flight, waiting + past_head / max(1, part.depth) + working, 0),
         (summed + of_tables, waiting, 0),
     ]
     gradients, activations, loss = max(moments, key=sum)
@@ -112,14 +113,13 @@ def peak_memory(shapes: Shapes, part: Part, choice: Choice, job: Job) -> Memory:
 
 def _activations(shapes: Shapes, part: Part, choice: Choice, job: Job) -> tuple[float, float, float]:
     """What a micro-batch keeps; what the pipeline holds beside that; and what one block's backward pass adds."""
-    sizes, tokens, residual = choice.sizes, choice.micro_batch * job.tokens, _residual(shapes, choice, job)
+    residual = _residual(shapes, choice, job)
     kept, working = _of_blocks(shapes, part, choice, job)
     if choice.offloads_activations:
         kept /= max(1, part.depth)
-    if part.head:  # the last norm's input and output, and the loss's copy of its own rows and their gradient
-        kept += residual + job.dtype.itemsize * shapes.width * tokens * (1 + 2 / sizes.sp)
+    kept += _of_head(shapes, part, choice, job)
     # A stage keeps what it has sent. torch makes a buffer beforehand for each message of the step that it will get.
-    kept += residual * choice.chunks * (sizes.pp > 1)
+    kept += residual * choice.chunks * (choice.sizes.pp > 1)
     buffers = residual * messages(part, choice, job)
     return kept, kept * (_in_pipeline(part.index, choice, job) - 1) + buffers, working
 
@@ -132,6 +132,12 @@ def messages(part: Part, choice: Choice, job: Job) -> int:
 
 def _residual(shapes: Shapes, choice: Choice, job: Job) -> float:
     return FLOAT * shapes.width * choice.micro_batch * job.tokens / (choice.sizes.sp * choice.sizes.tp)
+
+
+def _of_head(shapes: Shapes, part: Part, choice: Choice, job: Job) -> float:
+    """The last norm's input and output, and the loss's copy of its own rows and their gradient."""
+    rows = job.dtype.itemsize * shapes.width * choice.micro_batch * job.tokens * (1 + 2 / choice.sizes.sp)
+    return _residual(shapes, choice, job) + rows if part.head else 0
 
 
 def _of_blocks(shapes: Shapes, part: Part, choice: Choice, job: Job) -> tuple[float, float]:
