@@ -135,7 +135,9 @@ def edit_a_run(name, options):
         optimizer.step(), optimizer.zero_grad()
         for key, weight in weights.items():
             assert_close(engine.full_parameter(key), weight.data, **close)
-            for kind, value in (("exp_avg", noise(weight, 6)), ("step", torch.tensor(7.0))):
+            # The moments fit each other. Over a far smaller second one, a step magnifies any rounding.
+            state = {"exp_avg": noise(weight, 6), "exp_avg_sq": noise(weight, 6) ** 2, "step": torch.tensor(7.0)}
+            for kind, value in state.items():
                 assert_close(engine.full_optimizer_state(key, kind), optimizer.state[weight][kind], **close)
                 engine.set_full_optimizer_state(key, kind, optimizer.state[weight][kind].copy_(value))
     with pytest.raises(InputError, match="keeps no tensor 'momentum'"):  # also on the ranks that do not hold it
