@@ -10,19 +10,24 @@ SANITIZED_PYTEST := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX)
 # Tests start many interpreters, and each would compile zoo anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-peers bench-models bench-parallel bench-training bench-limits bench-overhead bench-diffusion notebooks
+.PHONY: demo test test-models test-training test-full test-slow test-cuda test-gpu test-sanitized test-oldest sweep lint format bench bench-peers bench-models bench-parallel bench-training bench-limits bench-overhead bench-diffusion notebooks
 
 demo: .venv/.zoo
 	$(BIN)/zoo generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 100
 	$(BIN)/zoo bench $(DEMO_MODEL)
 
 # Two parts at a time, as most of each is one compiler or one interpreter. Threads that wait must then not spin.
-QUICK := test-models lint test-cuda test-sanitized
+# The longest come first, so that both cores are busy to the end.
+QUICK := test-training test-models test-cuda test-sanitized lint
 test: .venv/.extra-dev
 	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 $(QUICK)
 
+TRAINING_TESTS := $(patsubst %,tests/%,checkpoint cli convert deepspeed planning profiling trainer training)
+test-training: .venv/.extra-dev
+	$(BIN)/pytest -q $(TRAINING_TESTS)
+
 test-models: .venv/.extra-dev
-	$(BIN)/pytest -q --ignore tests/cuda
+	$(BIN)/pytest -q $(patsubst %,--ignore %,tests/cuda $(TRAINING_TESTS))
 
 test-full: .venv/.extra-dev .venv/.extra-bench .venv/.extra-notebooks .venv-oldest/.zoo
 	OMP_WAIT_POLICY=passive $(MAKE) --no-print-directory -j2 ISA_COUNT=4 test-slow $(QUICK) test-oldest

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from tests.cuda.quantized_cases import unwritten
+from tests.marks import slow
 from zoo import ops
 from zoo.errors import KernelError
 from zoo.ops import training
@@ -151,10 +152,10 @@ def check_compiled(kernels, arch, folder, wide_training=False, wide_quantized=Fa
 
 
 @pytest.mark.parametrize(
-    "card", [pytest.param(c, id=f"sm_{c.arch}", marks=[pytest.mark.slow] * (c.arch != 90)) for c in CARDS]
+    ("card", "shapes"), [(CARDS[2], ["llama-8b"]), *(slow(card, list(SHAPES)) for card in CARDS)], ids=str
 )
-def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, tmp_path):
-    kernels = kernels_of(card, torch.bfloat16)
+def test_every_kernel_compiles_without_spills_and_with_wide_loads(card, shapes, tmp_path):
+    kernels = kernels_of(card, torch.bfloat16, shapes)
     assert {kernel.name for kernel in kernels} == {path.stem for path in compiler.source_folder().glob("*.cu")}
     check_compiled(kernels, card.arch, tmp_path)
 
@@ -165,7 +166,8 @@ def test_the_other_dtypes_compile(dtype, tmp_path):
     check_compiled(kernels_of(CARDS[2], dtype, ["llama-8b"], (1, 16)), 90, tmp_path)
 
 
-@pytest.mark.parametrize("card", [CARDS[2], *(pytest.param(c, marks=pytest.mark.slow) for c in (CARDS[0], CARDS[3]))])
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [CARDS[0], *CARDS[2:]])
 def test_training_at_other_widths(card, tmp_path):
     found = set()
     gpu = SimpleNamespace(name="", card=card, device=torch.device("cpu"), launch=lambda one, _: found.add(one.kernel))
@@ -284,6 +286,7 @@ def compile_in_processes(*fates):
     return [(process.stdout.read().strip(), process.wait()) for process in processes]
 
 
+@pytest.mark.slow
 def test_a_killed_process_and_two_at_once(cache):
     assert compile_in_processes("die") == [("", -signal.SIGKILL)]
     assert [path.suffix for path in cache.iterdir()] == [".part"]

@@ -12,6 +12,7 @@ import torch
 from tests.cuda import quantized_cases
 from tests.cuda.executor import ORDERS, Executor
 from tests.cuda.executor.build import ROOT, SOURCES, Builder
+from tests.marks import slow
 from tests.ops import diffusion_cases, training_cases
 from tests.ops import kernel_cases as cases
 from tests.ops.test_experts import check_experts
@@ -112,14 +113,8 @@ def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, messa
     [
         # Loaded but never used, so only the sanitizer can tell.
         ("dots.cuh", "+ k, is_inside(k, width))", "+ k, is_inside(k - 1, width))", "heap-buffer-overflow"),
-        ("dots.cuh", "stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
-        pytest.param(
-            "gemv.cu",
-            "() + STATISTICS_FLOATS;",
-            "() + STATISTICS_FLOATS + 1;",
-            "heap-buffer-overflow",
-            marks=pytest.mark.slow,
-        ),
+        slow("dots.cuh", "stream(weights[w] + k,", "stream(weights[w] + k + 1,", "misaligned address"),
+        slow("gemv.cu", "() + STATISTICS_FLOATS;", "() + STATISTICS_FLOATS + 1;", "heap-buffer-overflow"),
     ],
 )
 def test_the_sanitizers_catch_an_index_off_by_one(tmp_path, file, old, new, message):

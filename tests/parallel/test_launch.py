@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.marks import slow
 from zoo.errors import ArgumentError, CheckpointError, DistributedError, InputError
 from zoo.parallel import join_world, launch
 
@@ -92,10 +93,6 @@ def dies():
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import transformers as hf
 import zoo
 from tests import conformance
 from tests.conformance import CASES
+from tests.marks import some_slow
 from tests.models import HALVES, assert_close, check_half_precision, fuse, prompt
 
 each_case = pytest.mark.parametrize("case", CASES)
@@ -45,7 +46,10 @@ def test_gradients(case):
     conformance.check_gradients(case)
 
 
-@each_case
+QUICK_SPLIT = ["bert", "bloom", "falcon-grouped", "gpt2", "llama", "mixtral", "olmo2-one_kv_head", "t5-gated", "vit"]
+
+
+@pytest.mark.parametrize("case", some_slow(CASES, quick=QUICK_SPLIT))
 def test_two_ranks(case, ranks, tmp_path):
     conformance.check_split(case, ranks(2), tmp_path)
 

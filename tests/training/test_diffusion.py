@@ -13,6 +13,7 @@ from torch import nn
 import zoo
 from tests import diffusion
 from tests.diffusion import MODELS, assert_fused, assert_same, draw, inputs_for, pipeline
+from tests.marks import some_slow
 from tests.training.runs import assert_same_run, engine_run, gradients, plain_run, sgd
 from zoo.compat import tensors_in
 from zoo.errors import ArgumentError, UnsupportedError, ZooWarning
@@ -81,11 +82,6 @@ def check(build, loss_fn, ranks=None, **options):
     expected = plain_run(build().train(), seeds(), sgd, loss_fn=loss_fn)
     for found in ranks(2).run(train) if ranks else [train()]:
         assert_same_run(found, expected)
-
-
-def some_slow(values, quick=()):
-    cases = [value if isinstance(value, tuple) else (value,) for value in values]
-    return [pytest.param(*case, marks=() if case[0] in quick else slow) for case in cases]
 
 
 @pytest.mark.parametrize("name", some_slow(MODELS, quick=["unet_xl", "clip"]))

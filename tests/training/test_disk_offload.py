@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import zoo
+from tests.marks import slow
 from tests.training.runs import LR, assert_same_history, batches, engine_run, lora, plain_run, sgd, share, steady
 from tests.training.test_experts import mixtral
 from zoo import disk
@@ -87,7 +88,7 @@ def stages_match(folder):
         matches_a_plain_process(folder, stage=stage, activation_checkpointing=stage == 3)
 
 
-@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [slow(1), 2, slow(3)])
 def test_each_stage_matches_a_plain_process(ranks, tmp_path, size):
     stages_match(tmp_path) if size == 1 else ranks(size).run(stages_match, tmp_path)
     assert not list(tmp_path.iterdir())
@@ -154,7 +155,7 @@ def everything_else(folder):
     assert_close(resume(engine, folder / "b"), resume(other, folder / "a"))
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, slow(2)])
 def test_access_evaluation_generation_export_and_checkpoints(ranks, tmp_path, size):
     steady().save_pretrained(tmp_path / "model")
     everything_else(tmp_path) if size == 1 else ranks(size).run(everything_else, tmp_path)

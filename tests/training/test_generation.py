@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import zoo
 from tests import conformance, seq2seq
 from tests.inference import test_nested
+from tests.marks import slow
 from tests.models import FAMILIES, VOCAB, assert_close, left_padded, prompt, tiny
 from tests.policies import test_experts
 from tests.test_examples import run_python
@@ -26,10 +27,6 @@ from zoo.training import twin
 
 GREEDY = {"max_new_tokens": 6, "do_sample": False}
 WITH_LOGITS = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_generates_as(engine, plain, inputs=None, **options):

@@ -11,6 +11,7 @@ import transformers as hf
 from torch import nn
 
 import zoo
+from tests.marks import slow, some_slow
 from tests.models import FAMILIES, VOCAB, prompt, tiny, widen
 from tests.training.runs import (
     LR,
@@ -44,7 +45,7 @@ def check_parity(ranks, family, **options):
         assert_same_run(found[1], by_sgd)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [slow(2), 3])
 @pytest.mark.parametrize("stage", STAGES)
 def test_ten_steps_match_one_process(ranks, stage, size):
     check_parity(ranks(size), FAMILIES[(stage + size) % 4], zero_stage=stage)
@@ -63,7 +64,8 @@ def test_offload_replication_and_recomputation(ranks, options):
     check_parity(ranks(2), "llama", **options)
 
 
-@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_hybrid_sharding(ranks, stage):
     check_parity(ranks(4), "gpt2", zero_stage=stage, shard_size=2)
 
@@ -76,7 +78,7 @@ def test_every_family_in_every_stage(ranks, family, stage, recomputation):
     check_parity(ranks(3), family, zero_stage=stage, activation_checkpointing=recomputation)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[0, 3]))
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_follows_float32(ranks, stage, dtype):
     def train():
@@ -93,7 +95,9 @@ def test_half_precision_follows_float32(ranks, stage, dtype):
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("options", [{"zero_stage": 1}, {"zero_stage": 2, "shard_size": 1}, {"zero_stage": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"zero_stage": 1}, slow({"zero_stage": 2, "shard_size": 1}), slow({"zero_stage": 3})], ids=str
+)
 @pytest.mark.parametrize("shares_memory", [True, False])
 def test_tables_that_are_reduced_in_pieces(ranks, tmp_path, options, shares_memory):
     def train():
@@ -145,7 +149,7 @@ class Heads(nn.Module):
 
 
 @pytest.mark.parametrize("width", [4, 256], ids=["in one unit", "a unit each"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[0, 3]))
 def test_each_rank_uses_another_head_and_none_the_third(ranks, stage, width):
     def decaying(parameters):
         return torch.optim.SGD(parameters, lr=0.1, weight_decay=0.1)
@@ -169,7 +173,7 @@ def test_each_rank_uses_another_head_and_none_the_third(ranks, stage, width):
         assert torch.equal(found[1]["heads.2.weight"], Heads(width).heads[2].weight)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[0, 2]))
 def test_an_infinite_gradient_on_one_rank_makes_all_skip(ranks, stage):
     def train():
         engine, (first, second) = zoo.init_training(steady(), zero_stage=stage), batches(2)
@@ -230,7 +234,7 @@ def test_ranks_may_evaluate_and_generate_for_different_lengths(ranks, stage):
         assert_same_run(run, plain_run(steady(), batches(2), sgd))
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", some_slow(STAGES, quick=[1, 3]))
 def test_logits_outlive_the_step_and_a_failed_step_leaves_no_trace(ranks, stage):
     def train():
         engine = zoo.init_training(steady(), zero_stage=stage, optimizer=sgd, micro_batch_size=2)
@@ -286,6 +290,7 @@ def test_a_failure_after_sharding_gives_the_plain_model_back(ranks):
     assert ranks(2).run(attempt) == pytest.approx([steady()(**next(batches(1))).loss.item()] * 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_one_rank_offloads():
     assert_same_run(
         zoo.launch(
@@ -295,7 +300,7 @@ def test_one_rank_offloads():
     )
 
 
-@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("stage", [slow(0), 3])
 def test_a_rank_that_stops_answering_fails_the_others_within_the_time_out(ranks, stage):
     def train():
         os.environ["ZOO_TIMEOUT"] = "8"
@@ -309,7 +314,7 @@ def test_a_rank_that_stops_answering_fails_the_others_within_the_time_out(ranks,
         ranks(2).run(train, timeout=60)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [slow(2), 3])
 def test_passes_without_gradients_before_and_within_a_step(ranks, stage):
     def loss_fn(model, batch):
         loss = model.lm_head(model(**batch, output_hidden_states=True).hidden_states[-2]).square().mean()
