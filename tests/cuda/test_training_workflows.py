@@ -239,7 +239,7 @@ def test_zoo_train_resumes_and_matches_the_cpu(device, tmp_path, monkeypatch, op
 
     engines = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(zoo, "init_training", start)
+    monkeypatch.setattr("zoo.cli.train.init_training", start)
     save(tiny(), "model")
     texts = (" ".join(WORDS[start : start + 3 + start % 7]) for start in range(2, 60))
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
