@@ -92,7 +92,7 @@ def two_steps(folder: str, config: dict[str, Any], tokens: int) -> tuple[int, in
     return resident("VmHWM"), before, max(samples) - samples[0]
 
 
-def planned(folder: Path, ranks: dict[int, Ranks], words: list[str]) -> None:
+def planned(folder: Path, words: list[str]) -> None:
     print(f"{'':<72}{'GB a rank':>14}{'error':>8}{'no process':>12}{'tensors':>9}")
     errors = []
     for name, size, rows, dtype, choice in CASES:
@@ -104,7 +104,8 @@ def planned(folder: Path, ranks: dict[int, Ranks], words: list[str]) -> None:
         tokens = TOKENS.get(name, 256)
         job, shapes = Job(CPU, size, size, tokens, rows, dtype), Shapes(read_model(str(saved)))
         memory = estimate(shapes, shapes.parts(choice.sizes), choice, job).memory
-        peaks, befores, lives = zip(*ranks[size].run(two_steps, str(saved), choice.config(job), tokens), strict=True)
+        with closing(Ranks(size)) as ranks:  # new ones, as a process stays larger after an earlier case
+            peaks, befores, lives = zip(*ranks.run(two_steps, str(saved), choice.config(job), tokens), strict=True)
         peak, own = max(peaks), memory.total - memory.process
         ratios = memory.total / peak, own / (peak - befores[peaks.index(peak)]), (own - memory.allocator) / max(lives)
         errors.append(error := [ratio - 1 for ratio in ratios])
@@ -149,12 +150,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="of the sequence")
     options = parser.parse_args()
     hf.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder, closing(Ranks(1)) as one, closing(Ranks(2)) as two:
-        ranks = {1: one, 2: two}
+    with tempfile.TemporaryDirectory() as folder:
         if options.only != "sequence":
-            planned(Path(folder), ranks, options.cases)
+            planned(Path(folder), options.cases)
         if options.only != "plan":
-            sequence(Path(folder), ranks, options.layers, options.tokens)
+            with closing(Ranks(1)) as one, closing(Ranks(2)) as two:
+                sequence(Path(folder), {1: one, 2: two}, options.layers, options.tokens)
 
 
 if __name__ == "__main__":
