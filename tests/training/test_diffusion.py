@@ -13,14 +13,13 @@ from torch import nn
 import zoo
 from tests import diffusion
 from tests.diffusion import MODELS, assert_fused, assert_same, draw, inputs_for, pipeline
-from tests.marks import some_slow
+from tests.marks import slow, some_slow
 from tests.training.runs import assert_same_run, engine_run, gradients, plain_run, sgd
 from zoo.compat import tensors_in
 from zoo.errors import ArgumentError, UnsupportedError, ZooWarning
 from zoo.inject.blocks import state
 from zoo.training.fusion.blocks import UNPROBED
 
-slow = pytest.mark.slow
 STAGES = [0, 1, 2, 3]
 
 
@@ -96,10 +95,10 @@ def test_steps_match_plain_pytorch(name):
         ("controlnet", {"zero_stage": 1, "activation_checkpointing": "selective", "verify": False}),
         ("vae", {"zero_stage": 2, "offload_optimizer": "cpu", "verify": False}),
         ("dit", {"zero_stage": 3}),
-        pytest.param("unet", {"zero_stage": 3, "activation_checkpointing": "full", "micro_batch_size": 1}, marks=slow),
-        pytest.param("unet", {"zero_stage": 3, "offload_params": "cpu", "offload_optimizer": "cpu"}, marks=slow),
-        pytest.param("unet_xl", {"zero_stage": 2, "activation_checkpointing": "selective"}, marks=slow),
-        *(pytest.param(name, {"zero_stage": 3}, marks=slow) for name in ("clip_projection", "pixart", "flux")),
+        slow("unet", {"zero_stage": 3, "activation_checkpointing": "full", "micro_batch_size": 1}),
+        slow("unet", {"zero_stage": 3, "offload_params": "cpu", "offload_optimizer": "cpu"}),
+        slow("unet_xl", {"zero_stage": 2, "activation_checkpointing": "selective"}),
+        *(slow(name, {"zero_stage": 3}) for name in ("clip_projection", "pixart", "flux")),
     ],
     ids=str,
 )
@@ -149,7 +148,7 @@ def controlled_loss(model, batch):
     return distance(model.unet(**inputs, down_block_additional_residuals=down, mid_block_additional_residual=middle))
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "by_forward"), [(0, True), (2, False), (3, False), (3, True)])
 def test_a_wrapper_with_frozen_parts(ranks, stage, by_forward):
     check(Controlled, (lambda model, batch: model(batch)) if by_forward else controlled_loss, ranks, zero_stage=stage)
@@ -258,7 +257,7 @@ def test_a_sharded_run_resumes_alone_and_exports(ranks, tmp_path):
     torch.testing.assert_close(dict(loaded.state_dict()), rounded, rtol=0, atol=0)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_a_half_pipeline_samples_between_steps_and_loads_the_lora(ranks, stage, tmp_path):
     def train():

@@ -96,7 +96,7 @@ def peak_memory(shapes: Shapes, part: Part, choice: Choice, job: Job) -> Memory:
     of_tables = size * part.embedding * (tables - (not is_beside)) + FLOAT * unit * (stage > 0)
 
     kept, waiting, working = _activations(shapes, part, choice, job)
-    past_head = kept - _of_head(shapes, part, choice, job)
+    past_head = kept - _head_activations(shapes, part, choice, job)
     moments = [  # gradients, activations, loss
         (at_start, waiting + kept, _loss(shapes, part, choice, job, size)),
         (at_start + of_head + in_flight, waiting + past_head + working, 0),
@@ -117,7 +117,7 @@ def _activations(shapes: Shapes, part: Part, choice: Choice, job: Job) -> tuple[
     kept, working = _of_blocks(shapes, part, choice, job)
     if choice.offloads_activations:
         kept /= max(1, part.depth)
-    kept += _of_head(shapes, part, choice, job)
+    kept += _head_activations(shapes, part, choice, job)
     # A stage keeps what it has sent. torch makes a buffer beforehand for each message of the step that it will get.
     kept += residual * choice.chunks * (choice.sizes.pp > 1)
     buffers = residual * messages(part, choice, job)
@@ -134,7 +134,7 @@ def _residual(shapes: Shapes, choice: Choice, job: Job) -> float:
     return FLOAT * shapes.width * choice.micro_batch * job.tokens / (choice.sizes.sp * choice.sizes.tp)
 
 
-def _of_head(shapes: Shapes, part: Part, choice: Choice, job: Job) -> float:
+def _head_activations(shapes: Shapes, part: Part, choice: Choice, job: Job) -> float:
     """The last norm's input and output, and the loss's copy of its own rows and their gradient."""
     rows = job.dtype.itemsize * shapes.width * choice.micro_batch * job.tokens * (1 + 2 / choice.sizes.sp)
     return _residual(shapes, choice, job) + rows if part.head else 0
