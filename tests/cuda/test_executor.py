@@ -1,6 +1,9 @@
 """The executor must fail on the mistakes that it is there to find."""
 
+import multiprocessing
 import os
+import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -24,6 +27,7 @@ from zoo.ops.diffusion.cuda import CudaOps
 from zoo.ops.training.cuda import CudaKernels
 
 F32, BF16 = torch.float32, torch.bfloat16
+CRASH = "the process crashed"
 CHECKS = {
     "gemv": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 1, 776, "layer", True, 20, "none", False, True, True),
     "mma": lambda cuda: cases.check_linear(cuda, "cpu", BF16, 9, 552, None, True, 150, "none", False, True, True),
@@ -52,6 +56,31 @@ def mutated(folder, file, old, new, occurrence=0):
 def run_check(name, builder):
     for order in ORDERS:
         CHECKS[name](CudaBackend(Executor(builder, Card(90, 1), order)))
+
+
+def send_failure(name, sources, pipe):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        run_check(name, Builder(sources=sources))
+    except AssertionError as error:
+        pipe.send(str(error)[:1000] or "assert")  # pytest does not rewrite the asserts here
+    else:
+        pipe.send("passed")
+
+
+def failure_of(name, sources):
+    """A broken kernel may write anywhere, so each gets a process of its own, forked from one that has the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    results, pipe = context.Pipe(duplex=False)
+    process = context.Process(target=send_failure, args=(name, sources, pipe))
+    process.start()
+    process.join(timeout=120)
+    status = process.exitcode
+    process.kill()
+    assert status is not None, "the kernel hangs"
+    assert status <= 0, "the check could not be run"
+    return results.recv() if results.poll() else CRASH
 
 
 BARRIERS = [
@@ -85,8 +114,7 @@ def test_every_barrier_is_listed():
 @pytest.mark.parametrize(("file", "occurrence", "name"), BARRIERS)
 def test_a_removed_barrier_fails(tmp_path, file, occurrence, name):
     sources = mutated(tmp_path, file, "__syncthreads();", "", occurrence)
-    with pytest.raises(AssertionError, match=r"^(assert|tokens|divergent)"):
-        run_check(name, Builder(sources=sources))
+    assert re.match(f"assert|tokens|divergent|{CRASH}", failure_of(name, sources))
 
 
 @pytest.mark.parametrize(
@@ -104,8 +132,13 @@ def test_a_removed_barrier_fails(tmp_path, file, occurrence, name):
     ],
 )
 def test_a_wrong_index_or_divergence_fails(tmp_path, file, old, new, name, message):
-    with pytest.raises(AssertionError, match=message):
-        run_check(name, Builder(sources=mutated(tmp_path, file, old, new)))
+    assert re.match(message, failure_of(name, mutated(tmp_path, file, old, new)))
+
+
+def test_a_wild_write_ends_only_the_kernels_own_process(tmp_path):
+    sources = mutated(tmp_path, "sample.cu", "args.seen[row * args.vocab + token]", "args.seen[token + (1LL << 55)]")
+    assert failure_of("sample", sources) == CRASH
+    assert failure_of("sample", SOURCES) == "passed"
 
 
 @pytest.mark.parametrize(
