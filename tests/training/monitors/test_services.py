@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,20 @@ print(json.dumps(losses))
     ((about, rows),) = from_comet(tmp_path)
     assert (about["project_name"], about["workspace"], about["Name"]) == ("otters", "keepers", "first")
     assert by_tag(rows, "step") == {tag: points[::2] for tag, points in expected.items()}
+
+
+def test_comets_import_draws_nothing_even_if_it_outlasts_the_wait(tmp_path):
+    script = """
+from zoo.training.monitors import monitor
+monitor.IMPORT_SECONDS = 0
+model = steady()
+random.seed(1)
+zoo.init_training(model, config).monitor.flush(100)
+print(json.dumps(random.random()))
+"""
+    drawn, errors = run(tmp_path, script, {"comet": {"enabled": True, "online": False}})
+    assert "The monitor" not in errors
+    assert drawn == random.Random(1).random()
 
 
 @pytest.mark.slow

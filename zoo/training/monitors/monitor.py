@@ -82,7 +82,7 @@ class Monitor:
             channel.hurry()
 
     def _load(self, seconds: float) -> None:
-        """Comet's import draws from Python's generator, which can be put right only while the script waits."""
+        """An import may draw from Python's generator, which can be put right only while the script waits."""
         state, deadline = random.getstate(), time.monotonic() + seconds
         for done in [channel.load() for channel in self._channels]:
             done.wait(max(0.0, deadline - time.monotonic()))

@@ -1,6 +1,5 @@
 """The monitors that send to a service: Weights & Biases and Comet."""
 
-import random
 import sys
 import threading
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any
 from zoo.errors import InputError
 from zoo.training.config.watching import Comet, Wandb
 from zoo.training.monitors.client import PREFIX, Client, Row, precede
+from zoo.training.monitors.own_random import give_own_generators
 
 AXIS = "samples"
 _started: list[Any] = []  # the open runs that zoo began. An engine joins the script's run, but not another engine's
@@ -61,13 +61,11 @@ class CometClient(Client):
         self._sent: dict[str, int] = {}  # the samples at which each tag last was
 
     def load(self) -> None:
+        # It draws from Python's generator. On one rank and at no fixed time, that would change a seeded shuffle.
+        give_own_generators("comet_ml")
         import comet_ml
 
         self._comet: Any = comet_ml
-        # It draws from Python's generator. On one rank and at no fixed time, that would change a seeded shuffle.
-        for name, module in list(sys.modules.items()):
-            if name.startswith("comet_ml.") and getattr(module, "__dict__", {}).get("random") is random:
-                vars(module)["random"] = random.Random()
 
     def open(self, flush: Callable[[], object]) -> None:
         comet, section = self._comet, self._section
