@@ -104,6 +104,7 @@ bench-training: .venv/.extra-bench
 bench-limits: .venv/.zoo
 	$(BIN)/python benchmarks/disk_offload.py .
 	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/plan_time.py
 
 bench-overhead: .venv/.extra-dev
 	$(BIN)/python benchmarks/startup.py
