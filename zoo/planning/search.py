@@ -47,8 +47,10 @@ def _memory(shapes: Shapes, parts: list[Part], choice: Choice, job: Job) -> Memo
     return max((peak_memory(shapes, part, choice, job) for part in parts), key=lambda memory: memory.total)
 
 
-def _seconds(shapes: Shapes, parts: list[Part], choice: Choice, job: Job, at_least: bool = False) -> float:
-    """`at_least` leaves out what ZeRO and offload add."""
+def _seconds(
+    shapes: Shapes, parts: list[Part], choice: Choice, job: Job, at_least: bool = False, enough: float = math.inf
+) -> float:
+    """`at_least` leaves out what ZeRO and offload add. The count stops once it has reached `enough`."""
 
     def of(part: Part) -> float:
         busy, of_weights = compute_seconds(shapes, part, choice, job), 0.0
@@ -59,7 +61,11 @@ def _seconds(shapes: Shapes, parts: list[Part], choice: Choice, job: Job, at_lea
                 busy += exchange.seconds
         return busy * idle_factor(choice, job) + of_weights * (not at_least)
 
-    return max(map(of, parts))
+    slowest = 0.0
+    for part in reversed(parts):  # the last has the head, and is often the slowest
+        if (slowest := max(slowest, of(part))) >= enough:
+            break
+    return slowest
 
 
 @dataclass
@@ -138,8 +144,8 @@ class Search:
                 plain, rival = Choice(sizes, stage, shard_size, micro_batch, "none", offload, chunks), best.get(family)
                 to_beat = min(limit, rival.seconds if rival and self.fits(rival) else math.inf)
                 if to_beat < math.inf:
-                    floor = floor or _seconds(shapes, parts, plain, job, at_least=True)
-                    if floor >= to_beat or _seconds(shapes, parts, plain, job) >= to_beat:
+                    floor = floor or _seconds(shapes, parts, plain, job, at_least=True, enough=limit)
+                    if floor >= to_beat or _seconds(shapes, parts, plain, job, enough=to_beat) >= to_beat:
                         continue
                 choices = self._savings(plain)
                 choice, smallest = choices[-1], _memory(shapes, parts, choices[-1], job)
