@@ -114,7 +114,9 @@ def test_every_barrier_is_listed():
 @pytest.mark.parametrize(("file", "occurrence", "name"), BARRIERS)
 def test_a_removed_barrier_fails(tmp_path, file, occurrence, name):
     sources = mutated(tmp_path, file, "__syncthreads();", "", occurrence)
-    assert re.match(f"assert|tokens|divergent|{CRASH}", failure_of(name, sources))
+    failure = failure_of(name, sources)
+    writes_wildly = (file, occurrence, name) == ("block.cuh", 1, "sample")  # it marks a token past the vocabulary
+    assert re.match("assert|tokens|divergent", failure) or (writes_wildly and failure == CRASH)
 
 
 @pytest.mark.parametrize(
